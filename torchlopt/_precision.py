@@ -1,0 +1,51 @@
+"""The precision that all optimizer arithmetic runs in: float32 or wider."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_WORKING_DTYPES = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+}
+
+
+def check_supported(tensor: Tensor, name: str = "A parameter or gradient") -> None:
+    """Refuse the tensors on which real, dense arithmetic would fail or mislead."""
+    if tensor.layout != torch.strided:
+        raise ValueError(
+            f"{name} is sparse ({tensor.layout}), and torchlopt needs dense tensors. "
+            "Build embeddings with sparse=False, or give this parameter to torch.optim.SparseAdam."
+        )
+    if tensor.dtype not in _WORKING_DTYPES:
+        cure = (
+            "Hold a complex parameter as a real one of shape (..., 2) and call torch.view_as_complex in the model."
+            if tensor.dtype.is_complex
+            else "Convert it, or leave it out of the optimizer."
+        )
+        raise ValueError(f"{name} is {tensor.dtype}, and torchlopt needs float16, bfloat16, float32 or float64. {cure}")
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype of the state and arithmetic for `tensor`."""
+    check_supported(tensor)
+    return _WORKING_DTYPES[tensor.dtype]
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """`tensor` in its working dtype. Squares of small gradients underflow in half precision."""
+    return tensor.to(working_dtype(tensor))
+
+
+def wide_zeros_like(tensor: Tensor) -> Tensor:
+    """A fresh accumulator for `tensor`."""
+    return torch.zeros_like(tensor, dtype=working_dtype(tensor))
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Keep a surrounding autocast from demoting our matrix products."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

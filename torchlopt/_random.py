@@ -1,0 +1,46 @@
+"""Random streams that leave the global generator as it was."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Generator
+
+
+def stream(*labels: int | str, device: torch.device | str = "cpu") -> Generator:
+    """The generator that these labels, such as (seed, iteration, purpose), always give."""
+    digest = hashlib.blake2b(repr(labels).encode(), digest_size=7).digest()
+    # Meta tensors hold no values, and have no generator of their own.
+    device = "cpu" if torch.device(device).type == "meta" else device
+    return Generator(device).manual_seed(int.from_bytes(digest, "little"))
+
+
+def draw_seed(key: Generator) -> int:
+    """One draw from `key`, from which any number of streams can be derived."""
+    if not isinstance(key, Generator):
+        raise TypeError(f"key must be a torch.Generator, got {key!r}. Pass torch.Generator().manual_seed(seed).")
+    return int(torch.randint(2**62, (), generator=key, device=key.device))
+
+
+def copy_of(key: Generator) -> Generator:
+    """A generator that will draw what `key` would."""
+    return Generator(key.device).set_state(key.get_state())
+
+
+@contextmanager
+def drawing_from(key: Generator) -> Iterator[None]:
+    """Make code that takes no generator (dropout, `nn.init`) draw from `key`, on `key`'s device."""
+    if key.device.type == "cpu":
+        default = torch.default_generator
+    else:
+        backend = torch.get_device_module(key.device)
+        backend.init()
+        default = backend.default_generators[backend.current_device() if key.device.index is None else key.device.index]
+    before = default.get_state()
+    default.set_state(key.get_state())
+    try:
+        yield
+    finally:
+        key.set_state(default.get_state())
+        default.set_state(before)

@@ -1,0 +1,39 @@
+"""Pytree helpers. The only module that touches torch's private pytree API."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils import _pytree
+
+Tree: TypeAlias = Any
+TreeSpec: TypeAlias = _pytree.TreeSpec
+
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+
+
+def tree_flatten_named(
+    tree: Tree, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[str], list[Any], TreeSpec]:
+    """Flatten `tree`, and name each leaf by the keys, indices and fields on its path, joined by "/"."""
+    pairs, spec = _pytree.tree_flatten_with_path(tree, is_leaf=is_leaf)
+    names = ["/".join(_label(entry) for entry in path) for path, _ in pairs]
+    return names, [leaf for _, leaf in pairs], spec
+
+
+def tree_stack(trees: Sequence[Tree], dim: int = 0) -> Tree:
+    """Join trees of one structure along a new axis."""
+    return tree_map(lambda *leaves: torch.stack([torch.as_tensor(leaf) for leaf in leaves], dim), *trees)
+
+
+def tree_index(tree: Tree, index: Any) -> Tree:
+    """Index every leaf; None stays None."""
+    return tree_map(lambda leaf: None if leaf is None else leaf[index], tree)
+
+
+def _label(entry: Any) -> str:
+    if isinstance(entry, _pytree.MappingKey):
+        return str(entry.key)
+    return str(entry.idx) if isinstance(entry, _pytree.SequenceKey) else str(entry.name)

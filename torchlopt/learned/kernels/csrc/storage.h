@@ -1,0 +1,56 @@
+// Parameters and gradients in any of their three dtypes, read and written as float32.
+#pragma once
+#include "simd.h"
+
+INLINE Vec from_float16(Bits half) {
+  const Bits magnitude = (half & 0x7fff) << 13, exponent = half & 0x7c00;
+  const Bits normal = magnitude + (112u << 23);
+  // Going through 2^-14 keeps float32 denormals, which are flushed, out of the conversion.
+  const Bits small = (Bits)((Vec)(magnitude + (113u << 23)) - 0x1p-14f);
+  const Bits finite = exponent == 0 ? small : normal;
+  return (Vec)((exponent == 0x7c00 ? (magnitude | 0x7f800000) : finite) | (half & 0x8000) << 16);
+}
+
+// Both round to nearest, ties to even.
+INLINE Bits to_float16(Vec x) {
+  const Bits magnitude = (Bits)x & 0x7fffffff;
+  const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // Floats near 0.5 are 2^-24 apart, as float16's denormals are, so the addition does the rounding.
+  const Bits small = (Bits)((Vec)magnitude + 0.5f) - 0x3f000000;
+  Bits half = magnitude < (113u << 23) ? small : normal;
+  half = magnitude >= (143u << 23) ? Bits{} + 0x7c00 : half;
+  half = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : half;
+  return half | ((Bits)x >> 16 & 0x8000);
+}
+
+INLINE Bits to_bfloat16(Vec x) {
+  const Bits bits = (Bits)x;
+  return (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+struct Array {
+  char* data;
+  Storage storage;
+
+  Array(const void* base, Storage storage, Index offset)
+      : data((char*)base + offset * (storage == kFloat32 ? 4 : 2)), storage(storage) {}
+
+  INLINE Vec read(Index at, int count) const {
+    if (__builtin_expect(storage == kFloat32, 1)) return load((const float*)data + at, count);
+    const Bits bits = __builtin_convertvector(read_halves((const std::uint16_t*)data + at, count), Bits);
+    return storage == kBfloat16 ? (Vec)(bits << 16) : from_float16(bits);
+  }
+
+  INLINE void write(Index at, Vec x, int count) const {
+    if (__builtin_expect(storage == kFloat32, 1)) return store((float*)data + at, x, count);
+    const Halves halves = __builtin_convertvector(storage == kBfloat16 ? to_bfloat16(x) : to_float16(x), Halves);
+    std::memcpy(data + 2 * at, &halves, 2 * count);
+  }
+
+ private:
+  static INLINE Halves read_halves(const std::uint16_t* from, int count) {
+    Halves halves = {};
+    std::memcpy(&halves, from, 2 * count);
+    return halves;
+  }
+};

@@ -1,0 +1,95 @@
+"""SGD and Adam. Their updates are already negated and scaled."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchlopt._checks import check_decay, check_not_negative
+from torchlopt._precision import wide_zeros_like, widen
+from torchlopt._tree import Tree, tree_map
+from torchlopt.transform.base import Transform, picklable
+
+
+@picklable
+def sgd(learning_rate: float, momentum: float | None = None, nesterov: bool = False) -> Transform:
+    """Gradient descent, as `torch.optim.SGD`.
+
+        trace <- g + momentum * trace                    (trace starts at 0)
+        out    = -learning_rate * trace                  (Nesterov: g + momentum * trace)
+
+    Args:
+        learning_rate: The step size.
+        momentum: Share of `trace` kept at each step, in [0, 1). With None or 0 there is no state.
+        nesterov: Look one step of momentum ahead.
+    """
+    check_not_negative("learning_rate", learning_rate)
+    if momentum is not None:
+        check_decay("momentum", momentum)
+    if nesterov and not momentum:
+        raise ValueError(f"nesterov=True needs a momentum above 0, got {momentum!r}. Try momentum=0.9.")
+
+    def init(params: Tree) -> Tree:
+        return {"trace": tree_map(wide_zeros_like, params)} if momentum else {}
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        direction = grads = tree_map(widen, updates)
+        if momentum:
+            direction = trace = tree_map(lambda g, t: g + momentum * t, grads, state["trace"])
+            state = {"trace": trace}
+            if nesterov:
+                direction = tree_map(lambda g, t: g + momentum * t, grads, trace)
+        return tree_map(lambda d: -learning_rate * d, direction), state
+
+    return Transform(init, update, name="sgd")
+
+
+@picklable
+def adam(
+    learning_rate: float, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8, eps_root: float = 0.0
+) -> Transform:
+    """Adam (Kingma and Ba 2015), as `torch.optim.Adam`.
+
+        mu <- b1 * mu + (1 - b1) * g                     (both start at 0)
+        nu <- b2 * nu + (1 - b2) * g**2
+        out = -learning_rate * mu_hat / (sqrt(nu_hat + eps_root) + eps)
+
+    `mu_hat` is `mu / (1 - b1**count)`, and `nu_hat` likewise. Each tensor has its own `count`, so one
+    that joins late or rests at times is corrected for the steps that it really took.
+
+    Args:
+        learning_rate: The step size.
+        b1: Share of `mu` kept at each step, in [0, 1).
+        b2: Share of `nu` kept at each step, in [0, 1).
+        eps: Added to the root.
+        eps_root: Added under the root. Set it above 0 to differentiate through a zero gradient.
+    """
+    for name, value in (("learning_rate", learning_rate), ("eps", eps), ("eps_root", eps_root)):
+        check_not_negative(name, value)
+    check_decay("b1", b1)
+    check_decay("b2", b2)
+
+    def init(params: Tree) -> Tree:
+        return {
+            "count": tree_map(lambda p: torch.zeros((), dtype=torch.int64, device=p.device), params),
+            "mu": tree_map(wide_zeros_like, params),
+            "nu": tree_map(wide_zeros_like, params),
+        }
+
+    def step(count: Tensor, mu: Tensor, nu: Tensor) -> Tensor:
+        root = (nu / _share_seen(b2, count, nu.dtype) + eps_root).sqrt()
+        return -learning_rate / _share_seen(b1, count, mu.dtype) * mu / (root + eps)
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        grads = tree_map(widen, updates)
+        count = tree_map(lambda _, c: c + 1, grads, state["count"])
+        mu = tree_map(lambda g, m: b1 * m + (1 - b1) * g, grads, state["mu"])
+        nu = tree_map(lambda g, n: b2 * n + (1 - b2) * g.square(), grads, state["nu"])
+        return tree_map(step, count, mu, nu), {"count": count, "mu": mu, "nu": nu}
+
+    return Transform(init, update, name="adam")
+
+
+def _share_seen(decay: float, count: Tensor, dtype: torch.dtype) -> Tensor:
+    """`1 - decay**count`. The plain form loses four of float32's seven digits at a decay of 0.999."""
+    return -torch.expm1(count.to(dtype) * (math.log(decay) if decay else -math.inf))
