@@ -1,6 +1,6 @@
 """The time and memory of a learned optimizer's step, against torch.optim.Adam's in the same run.
 
-    python benchmarks/learned_step.py [--threads N]
+python benchmarks/learned_step.py [--threads N]
 """
 
 import argparse

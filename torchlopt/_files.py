@@ -1,8 +1,25 @@
-"""Writing a file so that a kill or a full disk never leaves half of it."""
+"""Files of tensors: versioned, checked before they are read, and never left half written."""
 
+import json
 import os
 import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+
+class FileFormat(NamedTuple):
+    """A kind of safetensors file. One with no `name` is another library's, and carries no version."""
+
+    name: str | None
+    version: int
+    max_bytes: int
+    max_header_bytes: int
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -18,3 +35,96 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_tensor_file(
+    path: str | os.PathLike[str], kind: FileFormat, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
+) -> None:
+    """Write `tensors`, and stamp the file with its format and version."""
+    # safetensors refuses tensors that share memory or have gaps.
+    copies = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+    stamp = {"format": str(kind.name), "format_version": str(kind.version)}
+    write_atomically(path, safetensors.torch.save(copies, {**metadata, **stamp}))
+
+
+def existing_file(path: str | os.PathLike[str], cure: str) -> Path:
+    """`path`, if a file is there."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}. {cure}")
+    return path
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the file's name before any complaint about its contents."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}. {error}") from None
+
+
+@contextmanager
+def open_tensor_file(path: Path, kind: FileFormat) -> Iterator[Any]:
+    """Open a safetensors file of this kind. A `ValueError` raised while it is open gains the file's name."""
+    with naming(path):
+        _check_header(path, kind)
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                _check_stamp(file.metadata() or {}, kind)
+                yield file
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"It is truncated or damaged ({error}). Copy or save it again.") from None
+
+
+def shapes_in(file: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes in an open file, from its header alone."""
+    return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+def json_entry(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    """A JSON object in a file's metadata."""
+    try:
+        return {**json.loads(metadata[key])}
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise ValueError(f"Its entry {key!r} is damaged. Copy or save it again.") from None
+
+
+def first_bytes(path: Path, max_bytes: int) -> bytes:
+    """The nine bytes that tell a file's kind, once its size has been checked."""
+    size = path.stat().st_size
+    if size > max_bytes:
+        raise ValueError(f"It has {size:,} bytes, and the limit is {max_bytes:,}. Is it a model's file?")
+    with path.open("rb") as file:
+        start = file.read(9)
+    if len(start) < 9:
+        raise ValueError(f"It is truncated: it has only {size} bytes. Copy or save it again.")
+    if not is_safetensors(start) and start.startswith((b"PK\x03\x04", b"\x80")):
+        raise ValueError(
+            "It is a pickle or a torch.save archive, which could run code. Save it with torchlopt instead."
+        )
+    return start
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Whether a file starts with the length of a JSON header."""
+    return start[6:9] == b"\0\0{"
+
+
+def _check_header(path: Path, kind: FileFormat) -> None:
+    start = first_bytes(path, kind.max_bytes)
+    if start[8:] != b"{":
+        raise ValueError("It is not a safetensors file. Check the path.")
+    if (claimed := int.from_bytes(start[:8], "little")) > kind.max_header_bytes:
+        raise ValueError(f"It claims a header of {claimed:,} bytes, and the limit is {kind.max_header_bytes:,}.")
+
+
+def _check_stamp(metadata: Mapping[str, str], kind: FileFormat) -> None:
+    if kind.name is None:
+        return
+    if (found := metadata.get("format")) != kind.name:
+        raise ValueError(f"It is a safetensors file of the format {found!r}, not {kind.name!r}. Check the path.")
+    if (version := metadata.get("format_version")) != str(kind.version):
+        raise ValueError(
+            f"It has format version {version}, and this torchlopt reads {kind.version}. Upgrade torchlopt."
+        )

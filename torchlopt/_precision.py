@@ -48,4 +48,5 @@ def wide_zeros_like(tensor: Tensor) -> Tensor:
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Keep a surrounding autocast from demoting our matrix products."""
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+    active = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()

@@ -76,10 +76,14 @@ class Features:
 
     def init(self, param: Tensor, jax_layout: bool) -> Accumulators:
         """The accumulators before the first step."""
-        shapes = self.state_shapes(tuple(param.shape), factored_axes(param.shape, jax_layout) if param.ndim > 1 else None)
+        shapes = self.state_shapes(
+            tuple(param.shape), factored_axes(param.shape, jax_layout) if param.ndim > 1 else None
+        )
         return {name: param.new_zeros(shape, dtype=working_dtype(param)) for name, shape in shapes.items()}
 
-    def advance(self, grad: Tensor, param: Tensor, state: Accumulators, decays: Tensor) -> tuple[list[Tensor], Accumulators]:
+    def advance(
+        self, grad: Tensor, param: Tensor, state: Accumulators, decays: Tensor
+    ) -> tuple[list[Tensor], Accumulators]:
         """Step the accumulators, and return the inputs, not yet normalised, with them."""
         if state["momentum"].shape[1:] != param.shape or grad.shape != param.shape:
             raise ValueError(

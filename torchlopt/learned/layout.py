@@ -27,7 +27,9 @@ def axes_of_state(shape: Sequence[int], row_shape: Sequence[int], column_shape: 
         longest, next_longest = factored_axes(shape, jax_layout)
         if tuple(row_shape) == collapsed(shape, longest) and tuple(column_shape) == collapsed(shape, next_longest):
             return longest, next_longest
-    raise ValueError(f"The state does not belong to a parameter of shape {tuple(shape)}. Call init with these parameters.")
+    raise ValueError(
+        f"The state does not belong to a parameter of shape {tuple(shape)}. Call init with these parameters."
+    )
 
 
 def layout_marks(names: Sequence[str], jax_layout: bool | Collection[str]) -> list[bool]:

@@ -83,7 +83,9 @@ def _resolve(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta]:
     if not (isinstance(weights, tuple | list) and len(weights) == 2 and isinstance(weights[0], Rule)):
         raise TypeError(f"weights must be a weight file's path or a pair (rule, theta), got {type(weights).__name__}.")
     if settings:
-        raise TypeError(f"LearnedOptimizer got the unknown argument {next(iter(settings))!r}. A rule's settings go to the rule.")
+        raise TypeError(
+            f"LearnedOptimizer got the unknown argument {next(iter(settings))!r}. A rule's settings go to the rule."
+        )
     rule, theta = weights
     check_theta(rule, theta)
     check_values(theta)
@@ -93,7 +95,9 @@ def _resolve(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta]:
 @picklable
 def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
     transform = rule.opt_fn(theta)
-    step_ = functools.partial(transform.step_, guard=guard) if fused and isinstance(transform.step_, FusedStep) else None
+    step_ = (
+        functools.partial(transform.step_, guard=guard) if fused and isinstance(transform.step_, FusedStep) else None
+    )
     return Transform(transform.init, transform.update, name=f"{rule_name(rule)}:{_fingerprint(theta)}", step_=step_)
 
 

@@ -66,7 +66,9 @@ class PerElementRule(DeclaredRule):
         updates, tensors = [widen(grad) for grad in spec.flatten_up_to(grads)], spec.flatten_up_to(state["tensors"])
         if present := [index for index, param in enumerate(params) if param.numel()]:
             prepared = self._prepare(cast(theta, max(params, key=lambda param: param.element_size())))
-            networks, gains = (part.expand(len(present), *part.shape[1:]) for part in self._steer(prepared, state["count"]))
+            networks, gains = (
+                part.expand(len(present), *part.shape[1:]) for part in self._steer(prepared, state["count"])
+            )
             for index, network, gain in zip(present, networks, gains, strict=True):
                 param = params[index]
                 grad, decays, network, gain = (x.to(param) for x in (updates[index], prepared["decays"], network, gain))
@@ -125,7 +127,7 @@ class FusedStep:
         if operands:
             with no_autocast(params[0].device):
                 prepared = self._prepared_on(params[0].device)
-                steering = self._over_particles(self._rule._steer)(prepared, state["count"])
+                steering = self._over_particles(self._rule._steer)(prepared, self._flat(state["count"]))
                 with backend(features, operands, prepared["decays"]) as passes:
                     finite = passes.sum_squares()
                     if guard is not None and not guard.allows(finite, extra.get("loss")):
@@ -136,11 +138,13 @@ class FusedStep:
 
     def _prepared_on(self, device: torch.device) -> Theta:
         if device not in self._prepared:
-            theta = {name: value.detach().to(device, torch.float32) for name, value in self._theta.items()}
+            theta = {name: self._flat(value.detach().to(device, torch.float32)) for name, value in self._theta.items()}
             self._prepared[device] = self._over_particles(self._rule._prepare)(theta)
         return self._prepared[device]
 
+    def _flat(self, tensor: Tensor) -> Tensor:
+        """`tensor` with its particle axes, if any, joined into one."""
+        return tensor.flatten(0, self._particle_axes - 1) if self._particle_axes else tensor
+
     def _over_particles(self, function: Any) -> Any:
-        for _ in range(self._particle_axes):
-            function = torch.func.vmap(function)
-        return function
+        return torch.func.vmap(function) if self._particle_axes else function

@@ -87,7 +87,9 @@ def constant(value: float | Sequence[float], shape: Shape = ()) -> Weight:
 
 def truncated_normal(shape: Shape, inputs: int) -> Weight:
     """A weight that starts as a standard normal cut off at 2, over the root of its layer's `inputs`."""
-    return Weight(shape, lambda shape, key: torch.nn.init.trunc_normal_(torch.empty(shape), generator=key) / inputs**0.5)
+    return Weight(
+        shape, lambda shape, key: torch.nn.init.trunc_normal_(torch.empty(shape), generator=key) / inputs**0.5
+    )
 
 
 def rule_name(rule: object) -> str:

@@ -276,7 +276,11 @@ def _scalar_loss(loss: Any) -> Tensor:
     if not _is_scalar(loss):
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
         raise ValueError(f"loss must be one number, got {found}. Pass the mean over the batch.")
-    return widen(loss.detach()).reshape(()).clone() if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
+    return (
+        widen(loss.detach()).reshape(()).clone()
+        if isinstance(loss, Tensor)
+        else torch.tensor(loss, dtype=torch.float64)
+    )
 
 
 def _moved(entries: Entries, device: torch.device) -> Entries:

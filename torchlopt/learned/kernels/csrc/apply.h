@@ -7,7 +7,7 @@
 constexpr Index kTileVectors = kWidestTile / kLanes + kBlock, kPatternVectors = RowPattern::kCapacity / kLanes;
 
 // Runs one tile. What depends on the column alone or on the row alone enters as a bias of the first layer.
-template <class Features>
+template <class Features, bool kNarrow>
 class TileUpdate {
  public:
   TileUpdate(const Job& job, const Tile& tile, const Network& network, float gain, float exp_mult, Vec* memory)
@@ -31,14 +31,15 @@ class TileUpdate {
   }
 
  private:
+  INLINE Index width() const { return kNarrow ? kUnits : network_.width; }
+
   // Gives each unit's sum over a side's six inputs to emit(unit, sum).
   template <class Emit>
   INLINE void fold(const Side& side, const Vec (&inputs)[6], Emit emit) const {
     const float* weights = network_.first_weights(Features::kCount + side_input(job_, side));
-    const Index width = network_.width;
-    for (Index unit = 0; unit < width; ++unit) {
+    for (Index unit = 0; unit < width(); ++unit) {
       Vec sum = {};
-      UNROLL for (int i = 0; i < 6; ++i) sum += weights[(i < 3 ? i : i + 3) * width + unit] * inputs[i];
+      UNROLL for (int i = 0; i < 6; ++i) sum += weights[(i < 3 ? i : i + 3) * width() + unit] * inputs[i];
       emit(unit, sum);
     }
   }
@@ -82,28 +83,28 @@ class TileUpdate {
 
   template <int kVectors>
   INLINE void run_block(Index start, Index column, int in_last_vector, Index& phase) {
-    Activations inputs[Features::kCount];
     const float* row_biases[kVectors];
     auto count = [&](int v) INLINED { return v == kVectors - 1 ? in_last_vector : kLanes; };
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      Vec factors[3] = {}, values[Features::kCount];
+    auto inputs = [&](int v, Vec* values) INLINED {
+      Vec factors[3] = {};
       if (Features::kFactored) factors_.read(column + v * kLanes, phase, count(v), factors);
       row_biases[v] = row_biases_ + phase;
       phase = pattern_.next(phase);
       Features::template compute<false>(job_, start + column + v * kLanes, count(v), factors, values);
-      UNROLL for (int i = 0; i < Features::kCount; ++i) inputs[i][v] = values[i];
-    }
-    const Index width = network_.width, pattern_length = pattern_.length();
-    const Vec* column_biases = column_biases_ + column / kLanes * width;
+    };
+    const Index pattern_length = pattern_.length();
+    const Vec* column_biases = column_biases_ + column / kLanes * width();
     auto bias = [&](Index unit, int v) INLINED {
       if (!Features::kFactored) return splat(network_.first_bias()[unit]);
-      return column_biases[v * width + unit] + load(row_biases[v] + unit * pattern_length);
+      return column_biases[v * width() + unit] + load(row_biases[v] + unit * pattern_length);
     };
     Vec outputs[2][kVectors];
-    network_.run(inputs, Features::kCount, bias, outputs);
+    if constexpr (kNarrow) network_.run_narrow<Features::kCount>(inputs, bias, outputs);
+    else network_.run<Features::kCount>(inputs, bias, outputs);
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Index at = start + column + v * kLanes;
-      const Vec update = -gain_ * outputs[0][v] * exponential(exp_mult_ * outputs[1][v]), param = inputs[1][v];
+      const Vec update = -gain_ * outputs[0][v] * exponential(exp_mult_ * outputs[1][v]);
+      const Vec param = job_.param.read(at, count(v));
       if (job_.output) store(job_.output + at, update, count(v));
       else job_.param.write(at, param + lr_ * (update - weight_decay_ * param), count(v));
     }
@@ -136,7 +137,9 @@ struct Scratch {
 inline void apply(const Plan& plan, const Networks& networks) {
   const Call& call = plan.call;
   const Scratch scratch(networks, plan.threads);
-  run_tasks(call, plan.threads, plan.tiles.total(), [&](Index task, Index thread) {
+  run_tasks(call, plan.threads, plan.tiles.total(), [&](Index turn, Index thread) {
+    // Backwards, to start with what the second pass left in the cache.
+    const Index task = plan.tiles.total() - 1 - turn;
     const Index number = plan.tiles.job_of(task);
     const Job& job = plan.jobs[number];
     if (job.shape->lr == 0 && !job.output) return;
@@ -151,7 +154,9 @@ inline void apply(const Plan& plan, const Networks& networks) {
       }
       const Network network(networks, weights, normalisers, Features::kInputs, memory);
       const Tile tile = job.tile(task - plan.tiles.first[number]);
-      TileUpdate<Features>(job, tile, network, gain, networks.exp_mult, memory + scratch.for_network).run();
+      Vec* biases = memory + scratch.for_network;
+      if (network.width == kUnits) TileUpdate<Features, true>(job, tile, network, gain, networks.exp_mult, biases).run();
+      else TileUpdate<Features, false>(job, tile, network, gain, networks.exp_mult, biases).run();
     });
   });
 }

@@ -73,11 +73,16 @@ class Network {
   const float* first_weights(int input) const { return first_ + input * width; }
   const float* first_bias() const { return first_weights(inputs_); }
 
-  // Runs the first `count` inputs; `bias(unit, vector)` stands for the others and for the first bias.
-  template <int kVectors, class Bias>
-  INLINE void run(const Activations* inputs, int count, Bias bias, Vec (&outputs)[2][kVectors]) const {
-    Activations *in = front_, *out = back_;
-    relu_layer<kVectors>(inputs, count, first_, width, bias, in);
+  // `inputs(vector, values)` makes the first kCount inputs. `bias(unit, vector)` stands for the others and the first bias.
+  template <int kCount, int kVectors, class Inputs, class Bias>
+  INLINE void run(Inputs inputs, Bias bias, Vec (&outputs)[2][kVectors]) const {
+    Activations staged[kCount], *in = front_, *out = back_;
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      Vec values[kCount];
+      inputs(v, values);
+      UNROLL for (int i = 0; i < kCount; ++i) staged[i][v] = values[i];
+    }
+    relu_layer<kVectors>(staged, kCount, first_, width, bias, in);
     const float* weights = first_bias() + width;
     for (Index layer = 1; layer < layers_; ++layer, weights += (width + 1) * width) {
       const float* biases = weights + width * width;
@@ -90,7 +95,39 @@ class Network {
     add_products(in, width, weights, 2, outputs);
   }
 
+  // The same for a width of kUnits, whose activations fit in registers.
+  template <int kCount, int kVectors, class Inputs, class Bias>
+  INLINE void run_narrow(Inputs inputs, Bias bias, Vec (&outputs)[2][kVectors]) const {
+    Vec hidden[kVectors][kUnits];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      Vec values[kCount];
+      inputs(v, values);
+      UNROLL for (int unit = 0; unit < kUnits; ++unit) {
+        Vec sum = bias(unit, v);
+        UNROLL for (int i = 0; i < kCount; ++i) sum += first_[i * kUnits + unit] * values[i];
+        hidden[v][unit] = at_least(sum, 0.0f);
+      }
+    }
+    const float* weights = first_bias() + kUnits;
+    for (Index layer = 1; layer < layers_; ++layer, weights += (kUnits + 1) * kUnits) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        Vec sums[kUnits];
+        UNROLL for (int unit = 0; unit < kUnits; ++unit) sums[unit] = narrow_unit(hidden[v], weights + unit, kUnits);
+        UNROLL for (int unit = 0; unit < kUnits; ++unit) hidden[v][unit] = at_least(sums[unit], 0.0f);
+      }
+    }
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      UNROLL for (int unit = 0; unit < 2; ++unit) outputs[unit][v] = narrow_unit(hidden[v], weights + unit, 2);
+    }
+  }
+
  private:
+  static INLINE Vec narrow_unit(const Vec (&in)[kUnits], const float* weights, int stride) {
+    Vec sum = splat(weights[kUnits * stride]);
+    UNROLL for (int i = 0; i < kUnits; ++i) sum += weights[i * stride] * in[i];
+    return sum;
+  }
+
   const Index layers_;
   const int inputs_;
   Activations *const front_, *const back_;

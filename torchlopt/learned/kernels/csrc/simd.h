@@ -27,6 +27,8 @@ constexpr int kLanes = 4, kBlock = 2;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+// Stores through it can alias floats only, so the compiler keeps pointers and sizes in registers.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -92,16 +94,13 @@ INLINE Vec keep(Vec x, int count) { return count == kLanes ? x : (Vec)((Bits)x &
 
 // Lanes past `count` read as zero, and their memory is not touched.
 INLINE Vec load(const float* from, int count = kLanes) {
-  Vec x = {};
-  if (count == kLanes) {
-    std::memcpy(&x, from, sizeof x);
-    return x;
-  }
+  if (count == kLanes) return *(const UnalignedVec*)from;
 #if defined(__AVX512F__)
   return _mm512_maskz_loadu_ps((1u << count) - 1, from);
 #elif defined(__AVX2__)
   return _mm256_maskload_ps(from, (__m256i)first_lanes(count));
 #else
+  Vec x = {};
   for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
   return x;
 #endif
@@ -109,7 +108,7 @@ INLINE Vec load(const float* from, int count = kLanes) {
 
 INLINE void store(float* to, Vec x, int count = kLanes) {
   if (count == kLanes) {
-    std::memcpy(to, &x, sizeof x);
+    *(UnalignedVec*)to = x;
     return;
   }
 #if defined(__AVX512F__)

@@ -44,13 +44,18 @@ struct Array {
   INLINE void write(Index at, Vec x, int count) const {
     if (__builtin_expect(storage == kFloat32, 1)) return store((float*)data + at, x, count);
     const Halves halves = __builtin_convertvector(storage == kBfloat16 ? to_bfloat16(x) : to_float16(x), Halves);
-    std::memcpy(data + 2 * at, &halves, 2 * count);
+    std::uint16_t* to = (std::uint16_t*)data + at;
+    if (count == kLanes) *(UnalignedHalves*)to = halves;
+    else for (int lane = 0; lane < count; ++lane) to[lane] = halves[lane];
   }
 
  private:
+  typedef std::uint16_t UnalignedHalves __attribute__((vector_size(2 * kLanes), aligned(2)));
+
   static INLINE Halves read_halves(const std::uint16_t* from, int count) {
+    if (count == kLanes) return *(const UnalignedHalves*)from;
     Halves halves = {};
-    std::memcpy(&halves, from, 2 * count);
+    for (int lane = 0; lane < count; ++lane) halves[lane] = from[lane];
     return halves;
   }
 };

@@ -1,0 +1,111 @@
+"""A family's losses and gradients for all particles at once."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Generator, Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torchlopt._random import drawing_from, stream
+from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_stack
+from torchlopt.tasks.base import TaskFamily
+
+
+class Scores(NamedTuple):
+    """With leading axes (partners, slots): the raw loss, the normalised meta-loss, and the next model state."""
+
+    loss: Tensor
+    meta_loss: Tensor
+    model_state: Tree
+
+
+class BatchedTask:
+    """Runs a family under `vmap`, or in a loop if it must.
+
+    Parameters and model state lead with (partners, slots); configurations and data with slots alone.
+    Partners see the same random draws, and slots see different ones.
+    """
+
+    def __init__(self, family: TaskFamily, aux_key: str | None) -> None:
+        self._family, self._aux_key = family, aux_key
+        self._can_batch: bool | None = None
+
+    def scores(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
+        """Evaluate without training."""
+        arguments = cfgs, params, model_state, data, seed
+        # The fused attention kernels have neither a vmap rule nor a second derivative.
+        with sdpa_kernel(SDPBackend.MATH):
+            if self._can_batch is not None:
+                return (self._batched if self._can_batch else self._looped)(*arguments)
+            try:
+                scores = self._batched(*arguments)
+                self._can_batch = True
+            except RuntimeError as error:
+                cause = str(error).partition("\n")[0]
+            if self._can_batch:
+                return scores
+            scores = self._looped(*arguments)
+        self._can_batch = False
+        warnings.warn(
+            f"vmap cannot batch the task {self._family.name}, so it runs in a loop, which is slower. The cause: {cause}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return scores
+
+    def gradients(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> tuple[Tree, Scores]:
+        """Each particle's gradient, differentiable if the parameters are.
+
+        Particles do not interact, so one backward pass through the sum of their losses gives them all.
+        That costs less than `vmap(grad(...))`, and serves the loop too.
+        """
+        leaves, spec = tree_flatten(params)
+        differentiable = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
+        with torch.enable_grad():
+            leaves = [x if differentiable and x.requires_grad else x.detach().requires_grad_() for x in leaves]
+            scores = self.scores(cfgs, spec.unflatten(leaves), model_state, data, seed)
+            grads = torch.autograd.grad(scores.loss.sum(), leaves, create_graph=differentiable, materialize_grads=True)
+        if not differentiable:
+            scores = scores._replace(loss=scores.loss.detach(), meta_loss=scores.meta_loss.detach())
+        return spec.unflatten(grads), scores
+
+    def _score(self, key: Generator) -> Callable[[Tree, Tree, Tree, Any], Scores]:
+        def score(cfg: Tree, params: Tree, model_state: Tree, data: Any) -> Scores:
+            task = self._family.task_fn(cfg)
+            # vmap refuses None, so "no state" travels as an empty tuple.
+            stateless = isinstance(model_state, tuple) and not model_state
+            loss, state, aux = task.loss_with_state_and_aux(params, None if stateless else model_state, key, data)
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+                raise ValueError(
+                    f"The loss of {task.name} must be a scalar tensor, got {found}. Return the batch's mean."
+                )
+            if self._aux_key is not None and self._aux_key not in aux:
+                raise ValueError(
+                    f"meta_loss_with_aux_key is {self._aux_key!r}, and {task.name} gives only {list(aux)}."
+                )
+            meta_loss = task.normalizer(loss if self._aux_key is None else aux[self._aux_key])
+            return Scores(loss.reshape(()), meta_loss.reshape(()), () if state is None else state)
+
+        return score
+
+    def _batched(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
+        device = tree_leaves(params)[0].device
+        score = self._score(stream(seed, "task", device=device))
+        over_slots = torch.func.vmap(score, (0, 0, 0, None if data is None else 0), randomness="different")
+        with drawing_from(stream(seed, "global", device=device)):
+            return torch.func.vmap(over_slots, (None, 0, 0, None), randomness="same")(cfgs, params, model_state, data)
+
+    def _looped(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
+        first = tree_leaves(params)[0]
+
+        def particle(partner: int, slot: int) -> Scores:
+            score = self._score(stream(seed, "task", slot, device=first.device))
+            own_params, own_state = tree_index((params, model_state), (partner, slot))
+            with drawing_from(stream(seed, "global", slot, device=first.device)):
+                return score(tree_index(cfgs, slot), own_params, own_state, tree_index(data, slot))
+
+        partners, slots = first.shape[:2]
+        return tree_stack([tree_stack([particle(i, slot) for slot in range(slots)]) for i in range(partners)])

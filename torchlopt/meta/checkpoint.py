@@ -1,0 +1,98 @@
+"""Checkpoints of a whole meta-training run: one safetensors file, with each leaf of the state under its path."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from torchlopt._files import FileFormat, existing_file, json_entry, open_tensor_file, shapes_in, write_tensor_file
+from torchlopt._tree import Tree, tree_flatten_named
+from torchlopt.meta.records import GradientLearnerState, SingleMachineState
+
+CHECKPOINT = FileFormat("torchlopt-checkpoint", version=1, max_bytes=2**36, max_header_bytes=2**26)
+_CURE = "Point to the checkpoint.safetensors of an earlier run."
+
+
+class OptCheckpoint(NamedTuple):
+    """A run, at the end of an outer step.
+
+    Attributes:
+        state: The learner's and every estimator's state.
+        config: As JSON, whatever must not change when the run resumes, the seed included.
+        elapsed_time: Seconds trained so far.
+        total_inner_steps: Inner steps so far, over all particles.
+        best_score: The lowest evaluation so far, if there has been one.
+    """
+
+    state: SingleMachineState
+    config: Mapping[str, Any] = {}
+    elapsed_time: float = 0.0
+    total_inner_steps: int = 0
+    best_score: float | None = None
+
+
+def save_checkpoint(path: str | os.PathLike[str], checkpoint: OptCheckpoint) -> None:
+    """Write `checkpoint`. A kill or a full disk leaves the earlier file whole."""
+    names, leaves, _ = tree_flatten_named(checkpoint.state)
+    tensors = {
+        name: torch.as_tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
+        for name, leaf in zip(names, leaves, strict=True)
+        if leaf is not None
+    }
+    progress = {name: getattr(checkpoint, name) for name in OptCheckpoint._fields[2:]}
+    write_tensor_file(
+        path, CHECKPOINT, tensors, {"config": json.dumps(checkpoint.config), "progress": json.dumps(progress)}
+    )
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], like: SingleMachineState, config: Mapping[str, Any] | None = None
+) -> OptCheckpoint:
+    """Read a checkpoint.
+
+    Args:
+        path: What `save_checkpoint` wrote.
+        like: A state of the same run, as `learner.init` gives. It supplies the structure and the devices.
+        config: If given, any difference from the saved config is an error that names it.
+    """
+    with open_tensor_file(existing_file(path, _CURE), CHECKPOINT) as file:
+        saved_config, progress = (json_entry(file.metadata(), key) for key in ("config", "progress"))
+        if config is not None and (changes := list(_differences(saved_config, json.loads(json.dumps(config))))):
+            raise ValueError(
+                f"Its run had another config: {'; '.join(changes)}. Restore that, or start in a new folder."
+            )
+        fields = {name: progress[name] for name in OptCheckpoint._fields[2:] if name in progress}
+        return OptCheckpoint(_filled(file, like, prefix=""), saved_config, **fields)
+
+
+def load_learner_state(path: str | os.PathLike[str], like: GradientLearnerState) -> GradientLearnerState:
+    """Read only theta, the outer optimizer's state and the iteration."""
+    with open_tensor_file(existing_file(path, _CURE), CHECKPOINT) as file:
+        return _filled(file, like, prefix="gradient_learner_state/")
+
+
+def _filled(file: Any, like: Tree, prefix: str) -> Tree:
+    names, leaves, spec = tree_flatten_named(like)
+    wanted = {prefix + name: leaf for name, leaf in zip(names, leaves, strict=True)}
+    saved = {name: shape for name, shape in shapes_in(file).items() if name.startswith(prefix)}
+    expected = {name: tuple(torch.as_tensor(leaf).shape) for name, leaf in wanted.items() if leaf is not None}
+    if change := next(_differences(saved, expected), None):
+        raise ValueError(f"It belongs to another rule, task, estimator or outer optimizer: the shape of {change}.")
+
+    def read(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return file.get_tensor(name).to(leaf.device, copy=True)
+        return None if leaf is None else file.get_tensor(name).item()
+
+    return spec.unflatten([read(name, leaf) for name, leaf in wanted.items()])
+
+
+def _differences(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in {**saved, **current}:
+        was, now = saved.get(key, "absent"), current.get(key, "absent")
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from _differences(was, now, f"{prefix}{key}.")
+        elif was != now:
+            yield f"{prefix}{key} was {was} and is now {now}"

@@ -1,0 +1,37 @@
+"""Judging weights by whole episodes on fixed seeds. A window's mean loss moves with the slots' phases."""
+
+import torch
+from torch import Generator, Tensor
+
+from torchlopt._checks import check_count
+from torchlopt._random import draw_seed, stream
+from torchlopt.learned.rule import Rule, Theta
+from torchlopt.meta.lopt_step import VectorizedLOptTruncatedStep
+from torchlopt.meta.records import OuterState
+from torchlopt.meta.schedules import ConstantTruncationSchedule
+from torchlopt.meta.slots import copied, repeated
+from torchlopt.tasks.base import TaskFamily
+
+
+@torch.no_grad()
+def evaluate(
+    rule: Rule,
+    theta: Theta,
+    task_family: TaskFamily,
+    key: Generator,
+    num_steps: int,
+    num_tasks: int = 8,
+    meta_loss_split: str | None = None,
+) -> Tensor:
+    """Train `num_tasks` fresh tasks for `num_steps` each, and return the meta-losses, of shape (steps, tasks)."""
+    check_count("num_steps", num_steps)
+    step = VectorizedLOptTruncatedStep(
+        task_family, rule, ConstantTruncationSchedule(num_steps), num_tasks, meta_loss_split
+    )
+    seed, losses = draw_seed(key), []
+    state = copied(repeated(step.init_step_state(theta, None, stream(seed)), 1))
+    advance = step._partner_step(repeated(repeated(theta, num_tasks), 1), OuterState(0))
+    for k in range(num_steps):
+        state, out = advance(state, stream(seed, k), None)
+        losses.append(out.loss[0])
+    return torch.stack(losses)

@@ -1,0 +1,229 @@
+"""Evolution strategies over windows of episodes in progress.
+
+Each slot runs a pair of particles, at theta + eps and theta - eps. With `delta` the difference of their
+losses, N slots and K steps, all three estimators are
+
+    grad = sum over slots and steps of mask * delta * xi / (2 * std**2 * N * K)
+
+and differ only in `xi`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from torchlopt._checks import check_count, check_positive
+from torchlopt._random import draw_seed, stream
+from torchlopt._tree import Tree, tree_index, tree_map, tree_stack
+from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, counted, unroll_info
+from torchlopt.meta.records import GradientEstimatorOut, Metrics, TruncatedUnrollOut, WorkerWeights
+from torchlopt.meta.slots import antithetic, copied, device_of, draw_noise, repeated, scaled, select
+from torchlopt.meta.truncated_step import VectorizedTruncatedStep
+
+
+class ESState(NamedTuple):
+    """The partners' states, with leading axes (partners, slots), and the noise that each episode has run under."""
+
+    partners: Tree
+    accumulator: Tree
+
+
+class _Stretch(NamedTuple):
+    """`xi` for some steps of some slots, which `steps`, of shape (K, slots), marks."""
+
+    xi: Tree
+    steps: Tensor
+
+
+class _OnlineES(SlotEstimator):
+    def __init__(
+        self, truncated_step: VectorizedTruncatedStep, length: int, std: float, sign_delta_loss_scalar: float | None
+    ) -> None:
+        super().__init__(truncated_step)
+        check_positive("std", std)
+        if sign_delta_loss_scalar is not None:
+            check_positive("sign_delta_loss_scalar", sign_delta_loss_scalar)
+        self._length, self.std, self._sign_scalar = length, std, sign_delta_loss_scalar
+
+    @abstractmethod
+    def _window(
+        self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
+    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
+        """Run the partners for one window."""
+
+    def init_worker_state(self, worker_weights: WorkerWeights, key: Generator) -> ESState:
+        """Both partners in one state, from the unperturbed theta."""
+        theta, step = worker_weights.theta, self.truncated_step
+        with torch.no_grad():
+            state = step.init_step_state(theta, worker_weights.outer_state, key)
+            return ESState(copied(repeated(state, 2)), tree_map(torch.zeros_like, repeated(theta, step.num_tasks)))
+
+    def get_datas(self) -> Any:
+        """The data for one window, if the step does not draw its own."""
+        return self.truncated_step.get_batch(self._length)
+
+    @torch.no_grad()
+    def compute_gradient_estimate(
+        self,
+        worker_weights: WorkerWeights,
+        key: Generator,
+        state: ESState,
+        with_summary: bool = False,
+        datas_list: Any = None,
+    ) -> tuple[GradientEstimatorOut, Metrics]:
+        """Run one window. `state` is not changed."""
+        seed, datas = draw_seed(key), self.get_datas() if datas_list is None else datas_list
+        state, outs, stretches = self._window(worker_weights, seed, state, datas)
+        losses, masks = tree_stack([counted(out) for out in outs])
+        deltas = losses[:, 0] - losses[:, 1]
+        estimates = SlotEstimates(self._slot_gradients(deltas, masks, stretches), losses.sum((0, 1)), 2 * masks.sum(0))
+        estimate, metrics, diverged = self._average(estimates, losses.numel())
+        if diverged is not None:
+            fresh = self.init_worker_state(worker_weights, stream(seed, "restart"))
+            partners = select(diverged, fresh.partners, state.partners, axis=1)
+            state = ESState(partners, select(diverged, fresh.accumulator, state.accumulator))
+        info = unroll_info([out._replace(loss=out.loss[0]) for out in outs])
+        if with_summary:
+            metrics |= {"mean||delta_loss_mean": deltas.abs().nanmean(), "sample||delta_loss_sample": deltas.abs()}
+            if info.iteration is not None:
+                metrics |= {"sample||inner_step": info.iteration[0, 0], "sample||end_inner_step": info.iteration[-1, 0]}
+        return estimate._replace(unroll_state=state, unroll_info=info), metrics
+
+    def _slot_gradients(self, deltas: Tensor, masks: Tensor, stretches: Sequence[_Stretch]) -> Tree:
+        if self._sign_scalar is not None:
+            deltas = masks * (self._sign_scalar * deltas.sum(0).sign())
+        deltas = deltas / (2 * self.std**2 * self._length)
+        terms = [scaled(xi, (deltas * steps.to(deltas.device)).sum(0)) for xi, steps in stretches]
+        return tree_map(lambda *leaves: sum(leaves), *terms)
+
+    def _noise(self, weights: WorkerWeights, *labels: int | str) -> Tree:
+        key = stream(*labels, "noise", device=device_of(weights.theta))
+        return draw_noise(weights.theta, weights.frozen, self.std, self.truncated_step.num_tasks, key)
+
+    def _unroll(
+        self, weights: WorkerWeights, noise: Tree, partners: Tree, seed: int, datas: Any
+    ) -> tuple[Tree, list[TruncatedUnrollOut]]:
+        step = self.truncated_step._partner_step(antithetic(weights.theta, noise), weights.outer_state)
+        partners, outs = copied(partners), []
+        for k in range(self._length):
+            partners, out = step(partners, stream(seed, k), tree_index(datas, k))
+            outs.append(out)
+        return partners, outs
+
+
+class TruncatedES(_OnlineES):
+    """New noise each window, and `xi` is that noise. Both partners restart from the + particle's state.
+
+    It ignores what theta does beyond the window, and so is biased toward short horizons.
+
+    Args:
+        truncated_step: The inner problem.
+        unroll_length: Steps in a window.
+        std: The noise's standard deviation.
+        sign_delta_loss_scalar: Replace a pair's deltas by this times the sign of their mean. Robust, and biased.
+    """
+
+    def __init__(
+        self,
+        truncated_step: VectorizedTruncatedStep,
+        unroll_length: int = 20,
+        std: float = 0.01,
+        sign_delta_loss_scalar: float | None = None,
+    ) -> None:
+        check_count("unroll_length", unroll_length)
+        super().__init__(truncated_step, unroll_length, std, sign_delta_loss_scalar)
+
+    def _window(
+        self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
+    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
+        noise = self._noise(weights, seed)
+        partners, outs = self._unroll(weights, noise, state.partners, seed, datas)
+        return state._replace(partners=repeated(tree_index(partners, 0), 2)), outs, [_Stretch(noise, torch.ones(1, 1))]
+
+
+class _PersistentES(_OnlineES):
+    def __init__(
+        self,
+        truncated_step: VectorizedTruncatedStep,
+        trunc_length: int = 10,
+        std: float = 0.01,
+        sign_delta_loss_scalar: float | None = None,
+    ) -> None:
+        check_count("trunc_length", trunc_length)
+        super().__init__(truncated_step, trunc_length, std, sign_delta_loss_scalar)
+
+
+class TruncatedPES(_PersistentES):
+    """Persistent evolution strategies (Vicol et al. 2021), which are unbiased.
+
+    New noise each window, and `xi` is the sum of all noise that the episode has run under.
+
+    Args:
+        truncated_step: The inner problem.
+        trunc_length: Steps in a window.
+        std: The noise's standard deviation.
+        sign_delta_loss_scalar: Replace a pair's deltas by this times the sign of their mean. Robust, and biased.
+    """
+
+    def _window(
+        self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
+    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
+        noise = self._noise(weights, seed)
+        partners, outs = self._unroll(weights, noise, state.partners, seed, datas)
+        is_done = torch.stack([out.is_done for out in outs]).long()
+        # An episode's last step still belongs to it, and so still owes to the old accumulator.
+        in_first_episode = is_done.cumsum(0) == is_done
+        carried = tree_map(torch.add, scaled(state.accumulator, in_first_episode[-1]), noise)
+        stretches = [_Stretch(noise, torch.ones(1, 1)), _Stretch(state.accumulator, in_first_episode)]
+        return ESState(partners, scaled(carried, 1 - is_done[-1])), outs, stretches
+
+
+class ESSingle(_PersistentES):
+    """ES-Single (Vicol et al. 2023), also published as noise-reuse ES (Li et al. 2023). It is unbiased.
+
+    One noise for a whole episode, and `xi` is that noise, so the variance does not grow with the number
+    of windows in an episode as PES's does.
+
+    Args:
+        truncated_step: The inner problem.
+        trunc_length: Steps in a window.
+        std: The noise's standard deviation.
+        sign_delta_loss_scalar: Replace a pair's deltas by this times the sign of their mean. Robust, and biased.
+    """
+
+    def init_worker_state(self, worker_weights: WorkerWeights, key: Generator) -> ESState:
+        """The partners at theta plus and minus their first noise."""
+        seed, step = draw_seed(key), self.truncated_step
+        with torch.no_grad():
+            noise = self._noise(worker_weights, seed)
+            thetas = antithetic(worker_weights.theta, noise)
+            states = [
+                step.init_step_state(tree_index(thetas, i), worker_weights.outer_state, stream(seed), True)
+                for i in (0, 1)
+            ]
+        return ESState(tree_stack(states), noise)
+
+    def _window(
+        self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
+    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
+        partners, noise, outs = copied(state.partners), state.accumulator, []
+        # Numbers each slot's episodes within this window. The n-th of all slots share one draw of noise.
+        episodes, noises, step = [torch.zeros(self.truncated_step.num_tasks, dtype=torch.int64)], [noise], None
+        for k in range(self._length):
+            step = step or self.truncated_step._partner_step(antithetic(weights.theta, noise), weights.outer_state)
+            partners, out = step(partners, stream(seed, k), tree_index(datas, k))
+            outs.append(out)
+            is_done = out.is_done.to("cpu", torch.bool)
+            episodes.append(episodes[-1] + is_done)
+            for number in episodes[-1][is_done].unique().tolist():
+                if number == len(noises):
+                    noises.append(self._noise(weights, seed, number))
+                noise, step = select(is_done & (episodes[-1] == number), noises[number], noise), None
+        numbers = torch.stack(episodes[:-1])
+        return ESState(partners, noise), outs, [_Stretch(xi, numbers == number) for number, xi in enumerate(noises)]
+
+
+NoiseReuseES = ESSingle

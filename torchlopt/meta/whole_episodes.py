@@ -1,0 +1,135 @@
+"""What the estimators that run whole, fresh episodes share, and `FullES`."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from torchlopt._checks import check_count, check_positive
+from torchlopt._random import draw_seed, stream
+from torchlopt._tree import Tree, tree_index, tree_stack
+from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, counted
+from torchlopt.meta.records import GradientEstimatorOut, Metrics, WorkerWeights
+from torchlopt.meta.schedules import TruncationSchedule
+from torchlopt.meta.slots import antithetic, device_of, draw_noise, scaled
+from torchlopt.meta.truncated_step import VectorizedTruncatedStep
+
+
+class WholeEpisodeEstimator(SlotEstimator):
+    """Keeps no state. Each estimate draws one length, and runs a fresh episode of it in every slot."""
+
+    def __init__(
+        self,
+        truncated_step: VectorizedTruncatedStep,
+        truncation_schedule: TruncationSchedule,
+        loss_type: str,
+        loss_types: Collection[str],
+    ) -> None:
+        super().__init__(truncated_step)
+        truncated_step._check_never_ends(type(self).__name__)
+        if loss_type not in loss_types:
+            raise ValueError(f"loss_type must be one of {tuple(loss_types)}, got {loss_type!r}.")
+        if truncation_schedule.init(Generator(), None).length >= 2**62:
+            raise ValueError(
+                f"{type(self).__name__}'s own truncation_schedule must end. Pass a constant or log-uniform one."
+            )
+        self.truncation_schedule, self.loss_type = truncation_schedule, loss_type
+
+    def init_worker_state(self, worker_weights: WorkerWeights, key: Generator) -> tuple[()]:
+        """Nothing."""
+        return ()
+
+    def _length(self, weights: WorkerWeights, seed: int) -> int:
+        return int(self.truncation_schedule.init(stream(seed, "length"), weights.outer_state).length)
+
+
+class FullES(WholeEpisodeEstimator):
+    """Antithetic evolution strategies over whole episodes, with F an episode's score:
+
+        grad = mean over slots of (F(theta + eps) - F(theta - eps)) * eps / (2 * std**2)
+
+    Args:
+        truncated_step: The inner problem. Its own schedule must be never-ending.
+        truncation_schedule: Draws the episodes' length.
+        std: The noise's standard deviation.
+        loss_type: F is the mean ("avg"), the least ("min") or the last ("last") of the losses, or the
+            final state's mean score on `recompute_samples` outer batches ("last_recompute").
+        recompute_samples: See `loss_type`.
+        clip_loss_diff: Clip the difference of the scores to this size.
+        sign_delta_loss_scalar: Then replace it by this times its sign.
+    """
+
+    def __init__(
+        self,
+        truncated_step: VectorizedTruncatedStep,
+        truncation_schedule: TruncationSchedule,
+        std: float = 0.01,
+        loss_type: str = "avg",
+        recompute_samples: int = 50,
+        clip_loss_diff: float | None = None,
+        sign_delta_loss_scalar: float | None = None,
+    ) -> None:
+        super().__init__(truncated_step, truncation_schedule, loss_type, ("avg", "min", "last", "last_recompute"))
+        check_positive("std", std)
+        check_count("recompute_samples", recompute_samples)
+        for name, value in (("clip_loss_diff", clip_loss_diff), ("sign_delta_loss_scalar", sign_delta_loss_scalar)):
+            if value is not None:
+                check_positive(name, value)
+        self.std, self._samples = std, recompute_samples
+        self._clip, self._sign_scalar = clip_loss_diff, sign_delta_loss_scalar
+
+    @torch.no_grad()
+    def compute_gradient_estimate(
+        self,
+        worker_weights: WorkerWeights,
+        key: Generator,
+        state: Any,
+        with_summary: bool = False,
+        datas_list: Any = None,
+    ) -> tuple[GradientEstimatorOut, Metrics]:
+        """Run one pair of episodes in each slot."""
+        seed, theta, slots = draw_seed(key), worker_weights.theta, self.truncated_step.num_tasks
+        length = self._length(worker_weights, seed)
+        noise = draw_noise(
+            theta, worker_weights.frozen, self.std, slots, stream(seed, "noise", device=device_of(theta))
+        )
+        scores = self._scores(worker_weights, antithetic(theta, noise), seed, length, datas_list)
+        deltas = scores[0] - scores[1]
+        if self._clip is not None:
+            deltas = deltas.clamp(-self._clip, self._clip)
+        if self._sign_scalar is not None:
+            deltas = self._sign_scalar * deltas.sign()
+        estimates = SlotEstimates(scaled(noise, deltas / (2 * self.std**2)), scores.mean(0), torch.ones_like(deltas))
+        return self._average(estimates, 2 * slots * length)[:2]
+
+    def _scores(self, weights: WorkerWeights, thetas: Tree, seed: int, length: int, datas: Any) -> Tensor:
+        """Each particle's F, kept as a running value so that memory does not grow with the length."""
+        step, outer_state = self.truncated_step, weights.outer_state
+        partners = tree_stack(
+            [step._whole_episodes(tree_index(thetas, i), outer_state, stream(seed), length) for i in (0, 1)]
+        )
+        advance = step._partner_step(thetas, outer_state)
+        score: Any = torch.tensor(math.inf) if self.loss_type == "min" else 0
+        count: Any = 0
+        for k, data in enumerate(self._each_batch(length, datas)):
+            partners, out = advance(partners, stream(seed, k), data)
+            loss, mask = counted(out)
+            if self.loss_type == "avg":
+                score, count = score + loss, count + mask
+            else:
+                score = torch.where(mask, torch.minimum(loss, score) if self.loss_type == "min" else loss, score)
+        if self.loss_type != "last_recompute":
+            return score / count if self.loss_type == "avg" else score
+        batches, score = step.get_outer_batch(self._samples), 0
+        for k in range(self._samples):
+            arguments = [(*tree_index((thetas, partners), i), stream(seed, "score", k)) for i in (0, 1)]
+            score += torch.stack(
+                [step.meta_loss_batch(*own, tree_index(batches, k), outer_state, True) for own in arguments]
+            )
+        return score / self._samples
+
+    def _each_batch(self, length: int, datas: Any) -> Iterator[Any]:
+        for k in range(length):
+            yield tree_index(self.truncated_step.get_batch(1), 0) if datas is None else tree_index(datas, k)

@@ -1,0 +1,21 @@
+"""The handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI Machine Learning Repository)."""
+
+import numpy as np
+import torch
+
+from torchlopt.tasks.classification import ImageData
+
+
+def load_digits() -> ImageData:
+    """1,797 images of 8x8 pixels, in a fixed shuffle: 1,297 to train on, 250 to validate and 250 to test."""
+    try:
+        from sklearn import datasets
+    except ImportError:
+        raise ImportError("The digits come with scikit-learn. Install it: pip install scikit-learn") from None
+    digits = datasets.load_digits()
+    # NumPy promises that RandomState's streams never change.
+    order = np.random.RandomState(0).permutation(len(digits.target))
+    images = torch.tensor(digits.images[order] / 16, dtype=torch.float32).unsqueeze(1)
+    labels = torch.tensor(digits.target[order], dtype=torch.int64)
+    train, valid, test = zip(images.split([1297, 250, 250]), labels.split([1297, 250, 250]), strict=True)
+    return ImageData("digits", 10, train, valid, test)

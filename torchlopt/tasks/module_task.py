@@ -1,0 +1,112 @@
+"""`ModuleTask`: an `nn.Module`, a loss and some data, as a task."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from torchlopt._checks import check_finite
+from torchlopt._random import draw_seed, drawing_from, stream
+from torchlopt._tree import Tree, tree_leaves
+from torchlopt.tasks.base import Task
+from torchlopt.tasks.batches import Datasets, batches_of
+
+
+class ModuleTask(Task):
+    """Train a module on `loss_fn(module(x), y)`. Buffers, dropout and tied or frozen weights all work.
+
+    Args:
+        make_module: Builds the module, with fresh random weights for each episode. Given a module
+            itself, every episode starts from a copy of its weights.
+        loss_fn: `loss_fn(output, y)` gives a scalar.
+        data: The training data: tensors `(x, y)`, or an indexable `Dataset` of such pairs.
+        batch_size: Rows in a batch, drawn with replacement.
+        valid_data: Data of the same form for the splits `inner_valid` and `outer_valid`.
+        test_data: The same for `test`.
+        max_loss: The meta-loss is capped here, and NaN counts as the cap, which makes divergence costly.
+        name: The label in metrics. By default the module's class name.
+    """
+
+    datasets: Datasets
+
+    def __init__(
+        self,
+        make_module: Callable[[], nn.Module] | nn.Module,
+        loss_fn: Callable[[Any, Any], Tensor],
+        data: Any,
+        batch_size: int = 128,
+        *,
+        valid_data: Any = None,
+        test_data: Any = None,
+        max_loss: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        if max_loss is not None:
+            check_finite("max_loss", max_loss)
+        self._source = copy.deepcopy(make_module) if isinstance(make_module, nn.Module) else make_module
+        self.loss_fn, self._max_loss = loss_fn, max_loss
+        valid, test = (None if part is None else batches_of(part, batch_size) for part in (valid_data, test_data))
+        self.datasets = Datasets(batches_of(data, batch_size), valid, valid, test)
+        self._template = self.make_module(Generator())
+        if not any(param.requires_grad for param in self._template.parameters()):
+            raise ValueError(f"{type(self._template).__name__} has no parameter that requires a gradient.")
+        self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self._template.modules())
+        self._buffer_names = frozenset(name for name, _ in self._template.named_buffers())
+        self.name = name or type(self._template).__name__
+
+    def make_module(self, key: Generator) -> nn.Module:
+        """A new module in training mode, whose weights are drawn from `key`."""
+        with drawing_from(stream(draw_seed(key))):
+            module = self._source if isinstance(self._source, nn.Module) else self._source()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"make_module must return an nn.Module, got {type(module).__name__}.")
+        # The factory may hand out the user's own module, which must never be trained or reparameterised.
+        return copy.deepcopy(module).train()
+
+    def init(self, key: Generator) -> Tree:
+        """Draw the trainable parameters, by name."""
+        return self.init_with_state(key)[0]
+
+    def init_with_state(self, key: Generator) -> tuple[Tree, Tree]:
+        """Draw the trainable parameters, and as state the buffers and frozen parameters."""
+        module = self.make_module(key)
+        named = dict(module.named_parameters())
+        params = {name: param.detach() for name, param in named.items() if param.requires_grad}
+        frozen = {name: param.detach() for name, param in named.items() if not param.requires_grad}
+        return params, frozen | dict(module.named_buffers())
+
+    def loss(self, params: Tree, key: Generator, data: Any) -> Tensor:
+        """The loss with the buffers at their first values."""
+        device = tree_leaves(params)[0].device
+        fixed = (*self._template.named_parameters(), *self._template.named_buffers())
+        state = {name: value.detach().to(device) for name, value in fixed if name not in params}
+        return self.loss_with_state(params, state, key, data)[0]
+
+    def loss_with_state(self, params: Tree, state: Tree, key: Generator, data: Any) -> tuple[Tensor, Tree]:
+        """The loss, and the buffers after this batch. `state` itself is not changed."""
+        x, y = data
+        # BatchNorm writes to its buffers, and functional_call stores a reassigned buffer in this dict.
+        tensors = {
+            name: value.clone() if name in self._buffer_names else value for name, value in state.items()
+        } | params
+        device = next(iter(params.values())).device
+        if device.type not in (key.device.type, "meta"):
+            key = stream(draw_seed(key), device=device)
+        with ExitStack() as contexts:
+            contexts.enter_context(drawing_from(key))
+            if self._is_recurrent:
+                # Their fused kernels have neither a vmap rule nor a second derivative.
+                contexts.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+                contexts.enter_context(torch.backends.cudnn.flags(enabled=False))
+            output = torch.func.functional_call(self._template, tensors, (x,))
+        return self.loss_fn(output, y), {name: tensors[name].detach() for name in state}
+
+    def normalizer(self, loss: Tensor) -> Tensor:
+        """Apply `max_loss`."""
+        if self._max_loss is None:
+            return loss
+        return torch.where(loss.abs() < math.inf, loss, self._max_loss).clamp_max(self._max_loss)
