@@ -29,18 +29,21 @@ def copy_of(key: Generator) -> Generator:
 
 
 @contextmanager
-def drawing_from(key: Generator) -> Iterator[None]:
-    """Make code that takes no generator (dropout, `nn.init`) draw from `key`, on `key`'s device."""
+def drawing_from(key: Generator) -> Iterator[Generator]:
+    """Make code that takes no generator (dropout, `nn.init`) draw from `key`. Gives the global generator."""
     if key.device.type == "cpu":
         default = torch.default_generator
     else:
         backend = torch.get_device_module(key.device)
         backend.init()
         default = backend.default_generators[backend.current_device() if key.device.index is None else key.device.index]
+    if key is default:
+        yield default
+        return
     before = default.get_state()
     default.set_state(key.get_state())
     try:
-        yield
+        yield default
     finally:
         key.set_state(default.get_state())
         default.set_state(before)

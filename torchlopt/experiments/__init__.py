@@ -1,0 +1,1 @@
+"""The `torchlopt` command: Hydra configs, progress bars and TensorBoard logs."""

@@ -18,11 +18,7 @@ def save(path: str | os.PathLike[str], rule: Rule, theta: Theta, *, gen_id: str 
 
     `gen_id` and `step` record the run and the outer iteration that the weights come from.
     """
-    if RULES.get(rule_name(rule)) is not type(rule):
-        raise ValueError(
-            f"{type(rule).__name__} cannot be saved, since a file could not name it. "
-            'Make it a dataclass that inherits from torchlopt.learned.Rule and sets its own name = "...".'
-        )
+    check_savable(rule)
     check_theta(rule, theta)
     check_values(theta)
     metadata = {"rule": rule.name, "settings": json.dumps(settings_of(rule)), "gen_id": gen_id, "step": str(step)}
@@ -44,6 +40,15 @@ def load(path: str | os.PathLike[str], **settings: Any) -> tuple[Rule, Theta]:
         theta = {name: file.get_tensor(name).clone() for name in rule._shapes()}
         check_values(theta)
     return rule, theta
+
+
+def check_savable(rule: Rule) -> None:
+    """Refuse a rule that `load` could not build again."""
+    if RULES.get(rule_name(rule)) is not type(rule):
+        raise ValueError(
+            f"{type(rule).__name__} cannot be saved, since a file could not name it. "
+            'Make it a dataclass that inherits from torchlopt.learned.Rule and sets its own name = "...".'
+        )
 
 
 def check_values(theta: Theta) -> None:

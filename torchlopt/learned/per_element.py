@@ -6,7 +6,7 @@ A rule supplies its inputs, and at each step the MLP's weights and the gain.
 """
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from torchlopt.learned.layout import layout_marks
 from torchlopt.learned.network import NetworkShape, run_at_each_element, unpack
 from torchlopt.learned.rule import DeclaredRule, Theta, cast, rule_name
 from torchlopt.transform.base import Transform
+from torchlopt.transform.schedules import new_counter
 
 
 class Steering(NamedTuple):
@@ -50,8 +51,7 @@ class PerElementRule(DeclaredRule):
         def init(params: Tree, *, jax_layout: bool | Collection[str] = False) -> Tree:
             names, leaves, spec = tree_flatten_named(params)
             tensors = map(self._features.init, leaves, layout_marks(names, jax_layout))
-            count = torch.zeros((), dtype=torch.int64, device=leaves[0].device if leaves else None)
-            return {"count": count, "tensors": spec.unflatten(tensors)}
+            return {"count": new_counter(leaves), "tensors": spec.unflatten(tensors)}
 
         def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
             if params is None:
@@ -87,15 +87,19 @@ class FusedStep:
     """A rule's in-place step on the kernels. It returns NotImplemented for tensors that they do not serve.
 
     With `particle_axes`, theta, the parameters and the state all have that many leading axes, over
-    which the optimizers are independent.
+    which the optimizers are independent. `over_particles` then maps a function over one such axis.
     """
 
-    def __init__(self, rule: PerElementRule, theta: Theta, particle_axes: int = 0) -> None:
+    def __init__(
+        self,
+        rule: PerElementRule,
+        theta: Theta,
+        particle_axes: int = 0,
+        over_particles: Callable[[Any], Any] = lambda function: function,
+    ) -> None:
         self._rule, self._theta, self._particle_axes = rule, theta, particle_axes
+        self._over_particles = over_particles
         self._prepared: dict[torch.device, Theta] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_prepared": {}}
 
     @torch.no_grad()
     def __call__(
@@ -145,6 +149,3 @@ class FusedStep:
     def _flat(self, tensor: Tensor) -> Tensor:
         """`tensor` with its particle axes, if any, joined into one."""
         return tensor.flatten(0, self._particle_axes - 1) if self._particle_axes else tensor
-
-    def _over_particles(self, function: Any) -> Any:
-        return torch.func.vmap(function) if self._particle_axes else function

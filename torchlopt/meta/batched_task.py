@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,9 @@ from torch import Generator, Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchlopt._random import drawing_from, stream
+from torchlopt._replay import Replayed
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_stack
+from torchlopt.meta.slots import device_of
 from torchlopt.tasks.base import TaskFamily
 
 
@@ -28,12 +31,31 @@ class BatchedTask:
     Partners see the same random draws, and slots see different ones.
     """
 
-    def __init__(self, family: TaskFamily, aux_key: str | None) -> None:
+    def __init__(self, family: TaskFamily, aux_key: str | None, replay: bool) -> None:
         self._family, self._aux_key = family, aux_key
         self._can_batch: bool | None = None
+        self._replays = {name: Replayed(partial(getattr(self, name), seed=0)) for name in ("_scores", "_gradients")}
+        self._replay = replay
 
     def scores(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
         """Evaluate without training."""
+        return self._run("_scores", seed, cfgs, params, model_state, data)
+
+    def gradients(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> tuple[Tree, Scores]:
+        """Each particle's gradient, differentiable if the parameters are."""
+        return self._run("_gradients", seed, cfgs, params, model_state, data)
+
+    def _run(self, method: str, seed: int, cfgs: Tree, params: Tree, model_state: Tree, data: Any) -> Any:
+        arguments = cfgs, params, model_state, data
+        if self._replay and not torch.is_grad_enabled():
+            if self._can_batch is None:
+                self._scores(*arguments, seed)
+            if self._can_batch and (replay := self._replays[method].recording_for(*arguments)):
+                with drawing_from(stream(seed, device=device_of(params))):
+                    return replay()
+        return getattr(self, method)(*arguments, seed)
+
+    def _scores(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
         arguments = cfgs, params, model_state, data, seed
         # The fused attention kernels have neither a vmap rule nor a second derivative.
         with sdpa_kernel(SDPBackend.MATH):
@@ -55,17 +77,13 @@ class BatchedTask:
         )
         return scores
 
-    def gradients(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> tuple[Tree, Scores]:
-        """Each particle's gradient, differentiable if the parameters are.
-
-        Particles do not interact, so one backward pass through the sum of their losses gives them all.
-        That costs less than `vmap(grad(...))`, and serves the loop too.
-        """
+    def _gradients(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> tuple[Tree, Scores]:
+        # Particles do not interact, so one backward pass through the sum of their losses gives every gradient.
         leaves, spec = tree_flatten(params)
         differentiable = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
         with torch.enable_grad():
             leaves = [x if differentiable and x.requires_grad else x.detach().requires_grad_() for x in leaves]
-            scores = self.scores(cfgs, spec.unflatten(leaves), model_state, data, seed)
+            scores = self._scores(cfgs, spec.unflatten(leaves), model_state, data, seed)
             grads = torch.autograd.grad(scores.loss.sum(), leaves, create_graph=differentiable, materialize_grads=True)
         if not differentiable:
             scores = scores._replace(loss=scores.loss.detach(), meta_loss=scores.meta_loss.detach())
@@ -92,20 +110,19 @@ class BatchedTask:
         return score
 
     def _batched(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
-        device = tree_leaves(params)[0].device
-        score = self._score(stream(seed, "task", device=device))
-        over_slots = torch.func.vmap(score, (0, 0, 0, None if data is None else 0), randomness="different")
-        with drawing_from(stream(seed, "global", device=device)):
+        with drawing_from(stream(seed, device=device_of(params))) as key:
+            over_slots = torch.func.vmap(
+                self._score(key), (0, 0, 0, None if data is None else 0), randomness="different"
+            )
             return torch.func.vmap(over_slots, (None, 0, 0, None), randomness="same")(cfgs, params, model_state, data)
 
     def _looped(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
         first = tree_leaves(params)[0]
 
         def particle(partner: int, slot: int) -> Scores:
-            score = self._score(stream(seed, "task", slot, device=first.device))
             own_params, own_state = tree_index((params, model_state), (partner, slot))
-            with drawing_from(stream(seed, "global", slot, device=first.device)):
-                return score(tree_index(cfgs, slot), own_params, own_state, tree_index(data, slot))
+            with drawing_from(stream(seed, slot, device=first.device)) as key:
+                return self._score(key)(tree_index(cfgs, slot), own_params, own_state, tree_index(data, slot))
 
         partners, slots = first.shape[:2]
         return tree_stack([tree_stack([particle(i, slot) for slot in range(slots)]) for i in range(partners)])

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_leaves, tree_map, tree_stack
-from torchlopt.learned.particles import ParticleOptimizers
+from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.meta.batched_task import BatchedTask
 from torchlopt.meta.records import OuterState, TruncatedUnrollOut
@@ -38,6 +38,8 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         outer_data_split: The split that `meta_loss_batch` scores.
         meta_loss_with_aux_key: Score this entry of the task's aux, and not its loss.
         task_name: The label in metrics. By default the family's name.
+        replay: Outside autograd, record the task's and the rule's operations once and replay them, which
+            is faster. Turn it off if their Python code does something new from time to time.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         outer_data_split: str = "train",
         meta_loss_with_aux_key: str | None = None,
         task_name: str | None = None,
+        replay: bool = True,
     ) -> None:
         if not isinstance(task_family, TaskFamily):
             raise TypeError(
@@ -63,7 +66,8 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         self.num_tasks = num_tasks
         self._meta_loss_split, self._outer_data_split = meta_loss_split, outer_data_split
         self._offset, self._task_name = random_initial_iteration_offset, task_name or task_family.name
-        self._tasks = BatchedTask(task_family, meta_loss_with_aux_key)
+        self._tasks = BatchedTask(task_family, meta_loss_with_aux_key, replay)
+        self._rule = ParticleRule(learned_opt, replay)
         for split in {meta_loss_split, outer_data_split} - {None, "same_data"}:
             if task_family.datasets is not None:
                 task_family.datasets.split(str(split))
@@ -95,7 +99,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         theta_is_vector: bool = False,
     ) -> tuple[Tree, TruncatedUnrollOut]:
         """Reset the slots that are done, then take one training step in all. It is differentiable in theta."""
-        optimizers = ParticleOptimizers(self.learned_opt, self._alone(theta, theta_is_vector), in_place=False)
+        optimizers = ParticleOptimizers(self._rule, self._alone(theta, theta_is_vector), in_place=False)
         state, out = self._advance(optimizers, repeated(state, 1), key, data, outer_state)
         return tree_index(state, 0), out._replace(loss=out.loss[0])
 
@@ -141,7 +145,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
             )
 
     def _partner_step(self, thetas: Tree, outer_state: OuterState) -> PartnerStep:
-        optimizers = ParticleOptimizers(self.learned_opt, thetas, in_place=True)
+        optimizers = ParticleOptimizers(self._rule, thetas, in_place=True)
         return lambda state, key, data: self._advance(optimizers, state, key, data, outer_state)
 
     def _alone(self, theta: Tree, theta_is_vector: bool) -> Tree:
@@ -172,13 +176,12 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         state = tree_map(lambda leaf: leaf.detach().to(device), tree_stack(episodes))
         state |= {"inner_step": torch.zeros_like(horizons), "length": horizons, "is_done": horizons < 0}
         state = repeated(state, len(tree_leaves(thetas)[0]))
-        optimizers = ParticleOptimizers(self.learned_opt, thetas, in_place=False)
-        return state | {"opt_state": optimizers.init(state["params"], state["length"].to(device))}
+        return state | {"opt_state": self._rule.init(thetas, state["params"], state["length"].to(device))}
 
     def _reset(self, optimizers: ParticleOptimizers, state: Tree, seed: int, outer_state: OuterState | None) -> Tree:
-        due = state["is_done"][0].nonzero()[:, 0]
-        if not len(due):
+        if not state["is_done"].any():
             return state
+        due = state["is_done"][0].nonzero()[:, 0]
         thetas = tree_map(lambda leaf: leaf.index_select(1, due.to(leaf.device)), optimizers.thetas)
         fresh = self._start(thetas, due.tolist(), seed, outer_state)
         write = Tensor.index_copy_ if optimizers.in_place else Tensor.index_copy

@@ -1,0 +1,3 @@
+_target_: torchlopt.meta.FullGrad
+loss_type: avg
+recompute_every: null

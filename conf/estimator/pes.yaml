@@ -1,0 +1,4 @@
+_target_: torchlopt.meta.TruncatedPES
+trunc_length: 10
+std: 0.01
+sign_delta_loss_scalar: null

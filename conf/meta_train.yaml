@@ -1,0 +1,48 @@
+defaults:
+  - run
+  - rule: adafac_mlp
+  - estimator: pes
+  - tasks: digits
+  - outer_optimizer: adam_cosine
+  - _self_
+
+# Outer steps.
+steps: 1000
+# The outer optimizer's learning rate.
+lr: 0.01
+
+episodes:
+  # Lengths are log-uniform between the two.
+  min_length: ${.max_length}
+  max_length: 100
+  # Slots in each estimator; the ES estimators run a pair of particles in each.
+  num_tasks: 8
+  # null (the training loss), same_data, inner_valid or outer_valid.
+  meta_loss_split: null
+  # Rescale the tasks' weights at random: null, global, tensor or parameter.
+  reparam: null
+  reparam_range: [0.01, 100.0]
+  replay: true
+# Estimators for each task. Ranks share out the estimators, so there must be one for each.
+repeats: 1
+
+init_theta_from_path: null
+init_outer_state_from_path: null
+reset_outer_iteration: false
+init_seed: null
+# Names of weights, or globs over them, that are not trained.
+frozen: []
+
+log_every: 20
+checkpoint_every: 200
+evaluation:
+  every: 200
+  num_steps: ${episodes.max_length}
+  num_tasks: 8
+
+hydra:
+  help:
+    header: |
+      Meta-train a rule. Run it again with the same out= to resume.
+
+        torchlopt meta-train rule=adafac_mlp estimator=pes tasks=digits out=outputs/first

@@ -1,0 +1,6 @@
+_target_: torchlopt.LearnedOptimizer
+weights: ???
+num_steps: ${steps}
+lr: 1.0
+weight_decay: 0.0
+fused: true

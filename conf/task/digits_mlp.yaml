@@ -1,0 +1,5 @@
+_target_: torchlopt.tasks.image_mlp
+data:
+  _target_: torchlopt.tasks.load_digits
+hidden_sizes: [32]
+batch_size: 64

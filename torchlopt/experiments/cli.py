@@ -1,0 +1,41 @@
+"""The `torchlopt` command, which hands over to one of its subcommands."""
+
+import importlib
+import sys
+
+from torchlopt.experiments.errors import RunError
+
+_COMMANDS = {
+    "train": "Train one task with one optimizer.",
+    "meta-train": "Meta-train a learned optimizer.",
+}
+_EXTRA_PACKAGES = ("hydra", "omegaconf", "tensorboard", "tqdm")
+
+
+def main() -> None:
+    """Run the subcommand in `sys.argv`. A fault of the user's ends in one message, with no traceback."""
+    command = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if command in ("-h", "--help"):
+        print(_usage())
+        return
+    if command not in _COMMANDS:
+        sys.exit(f"torchlopt: there is no command {command!r}.\n\n{_usage()}")
+    sys.argv[:2] = [f"torchlopt {command}"]
+    try:
+        importlib.import_module(f"torchlopt.experiments.{command.replace('-', '_')}").main()
+    except RunError as error:
+        sys.exit(f"torchlopt {command}: {error}")
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRA_PACKAGES:
+            raise
+        sys.exit(
+            f"torchlopt {command} needs {error.name}, from the extra 'experiments'. "
+            'In a clone of torchlopt, run: pip install ".[experiments]"'
+        )
+
+
+def _usage() -> str:
+    lines = [f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items()]
+    return "\n".join(
+        ["usage: torchlopt COMMAND [key=value ...]", "", *lines, "", "For its choices: torchlopt COMMAND --help"]
+    )

@@ -1,0 +1,5 @@
+"""Telling a fault in a run's set-up from a fault in our code."""
+
+
+class RunError(Exception):
+    """A run cannot start or go on, for a reason that the message names."""

@@ -1,0 +1,133 @@
+"""Starting a command under Hydra, and turning Hydra's and a config's faults into one message."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import resources
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import hydra
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException, HydraException, InstantiationException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from torchlopt._checks import check_count
+from torchlopt._files import write_atomically
+from torchlopt.experiments.errors import RunError
+
+
+def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
+    """Call `run(config, output folder)` for the command line's config, or for each of a sweep's."""
+
+    def job(config: DictConfig) -> None:
+        folder = Path(HydraConfig.get().runtime.output_dir)
+        try:
+            with setting_up():
+                _check_keys(config, config_name)
+                _apply_shared_settings(config)
+            run(config, folder)
+        except RunError:
+            # Hydra made the folder before the config could be checked.
+            with suppress(OSError):
+                folder.rmdir()
+            raise
+
+    # The user's own _target_ modules lie here.
+    sys.path.append(str(Path.cwd()))
+    # Python 3.14's check of help strings refuses one of Hydra 1.3's.
+    skip_help_check = mock.patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True)
+    try:
+        with skip_help_check, mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+            hydra.main("pkg://torchlopt.conf", config_name, version_base="1.3")(job)()
+    except (CompactHydraException, HydraException, OmegaConfBaseException) as error:
+        raise RunError(_config_fault(error)) from None
+
+
+@contextmanager
+def setting_up() -> Iterator[None]:
+    """Report what goes wrong in here as a fault of the config. TORCHLOPT_TRACEBACK=1 shows where it arose."""
+    try:
+        yield
+    except (ValueError, TypeError, OSError, ImportError, InstantiationException, OmegaConfBaseException) as error:
+        if os.environ.get("TORCHLOPT_TRACEBACK"):
+            raise
+        cause: BaseException = error
+        while isinstance(cause, InstantiationException) and cause.__cause__:
+            cause = cause.__cause__
+        raise RunError(_config_fault(cause)) from None
+
+
+def build(config: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Call a config's `_target_`. Its own values arrive as plain lists and dicts, and ours untouched."""
+    return hydra.utils.instantiate(config, _convert_="all", _partial_=True)(*arguments, **keywords)
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that the config's `device` means. Under torchrun, "auto" and "cuda" take the rank's own GPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        device = torch.device(name)
+        torch.zeros((), device=device).item()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"device={name} cannot be used ({cause}). Try device=auto or device=cpu.") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def record_config(config: DictConfig, folder: Path) -> None:
+    """Keep the accepted config beside the run's results."""
+    write_atomically(folder / "config.yaml", OmegaConf.to_yaml(config, resolve=True).encode())
+
+
+def _check_keys(config: DictConfig, config_name: str) -> None:
+    """Hydra accepts any key that is added with +, or that a user's own file holds."""
+    shipped = resources.files("torchlopt.conf")
+    known = {entry.name for entry in shipped.iterdir() if entry.is_dir()}
+    for name in ("run", config_name):
+        defaults = OmegaConf.to_container(OmegaConf.create(shipped.joinpath(f"{name}.yaml").read_text()))
+        assert isinstance(defaults, dict)
+        known |= {str(key) for key in defaults}
+        for key, section in defaults.items():
+            if key != "hydra" and isinstance(section, dict):
+                _refuse_unknown([f"{key!s}.{inner!s}" for inner in config[key] if inner not in section])
+    _refuse_unknown([str(key) for key in config if key not in known])
+    if missing := sorted(OmegaConf.missing_keys(config)):
+        raise ValueError(f"{missing[0]} has no value. Add {missing[0]}=... to the command.")
+
+
+def _refuse_unknown(keys: list[str]) -> None:
+    if keys:
+        raise ValueError(_unknown_key(keys[0]))
+
+
+def _unknown_key(key: str) -> str:
+    return f"There is no config key {key!r}. Add --help to see the keys."
+
+
+def _apply_shared_settings(config: DictConfig) -> None:
+    check_count("seed", config.seed, minimum=0)
+    check_count("steps", config.steps)
+    check_count("log_every", config.log_every)
+    if config.threads is not None:
+        check_count("threads", config.threads)
+        torch.set_num_threads(config.threads)
+
+
+def _config_fault(error: BaseException) -> str:
+    message = str(error).partition("\nConfig search path")[0].strip()
+    # Hydra's advice to add the key with + would only hide the typo.
+    if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", message):
+        return _unknown_key(unknown[1])
+    return message

@@ -1,0 +1,71 @@
+"""From `meta-train`'s config to a learner."""
+
+from typing import Any
+
+import hydra
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from torchlopt import meta
+from torchlopt._checks import check_count
+from torchlopt.experiments.launch import build
+from torchlopt.learned.rule import Rule
+from torchlopt.meta.whole_episodes import WholeEpisodeEstimator
+from torchlopt.tasks import ReparamWeightsFamily, TaskFamily, single_task_to_family
+
+# Keys that do not steer the run, and so may change when it resumes.
+_FREE_KEYS = ("steps", "out", "device", "threads", "progress", "log_every", "checkpoint_every")
+
+
+def identity_of(config: DictConfig) -> dict[str, Any]:
+    """The part of the config that a checkpoint is tied to."""
+    values = OmegaConf.to_container(config, resolve=True)
+    assert isinstance(values, dict)
+    del values["evaluation"]["every"]
+    return {str(key): value for key, value in values.items() if key not in _FREE_KEYS}
+
+
+def build_families(config: DictConfig, section: str) -> dict[str, TaskFamily]:
+    """The tasks under `tasks.train` or `tasks.held_out`."""
+    if unknown := [key for key in config.tasks if key not in ("train", "held_out")]:
+        raise ValueError(f"tasks has the key {unknown[0]!r}. Put tasks under tasks.train or tasks.held_out.")
+    built = {str(name): build(task) for name, task in (config.tasks.get(section) or {}).items()}
+    return {name: task if isinstance(task, TaskFamily) else single_task_to_family(task) for name, task in built.items()}
+
+
+def build_learner(config: DictConfig, rule: Rule, device: torch.device) -> meta.SingleMachineGradientLearner:
+    """One estimator for each training task and repeat, shared out among the ranks if there are several."""
+    check_count("repeats", config.repeats)
+    families = build_families(config, "train").values()
+    estimators = [_estimator(config, rule, family) for family in families for _ in range(config.repeats)]
+    learner = (
+        meta.DistributedGradientLearner if torch.distributed.is_initialized() else meta.SingleMachineGradientLearner
+    )
+    options = ("init_theta_from_path", "init_outer_state_from_path", "reset_outer_iteration", "init_seed", "frozen")
+    return learner(
+        rule,
+        estimators,
+        build(config.outer_optimizer),
+        config.steps,
+        device=device,
+        **{key: config[key] for key in options},
+    )
+
+
+def _estimator(config: DictConfig, rule: Rule, family: TaskFamily) -> meta.GradientEstimator:
+    episodes = config.episodes
+    if episodes.reparam is not None:
+        family = ReparamWeightsFamily(family, episodes.reparam, tuple(episodes.reparam_range))
+    lengths = meta.LogUniformLengthSchedule(episodes.min_length, episodes.max_length)
+    target = hydra.utils.get_object(config.estimator._target_)
+    draws_lengths = isinstance(target, type) and issubclass(target, WholeEpisodeEstimator)
+    step = meta.VectorizedLOptTruncatedStep(
+        family,
+        rule,
+        meta.NeverEndingTruncationSchedule() if draws_lengths else lengths,
+        episodes.num_tasks,
+        episodes.meta_loss_split,
+        random_initial_iteration_offset=episodes.max_length,
+        replay=episodes.replay,
+    )
+    return build(config.estimator, step, lengths) if draws_lengths else build(config.estimator, step)

@@ -1,0 +1,160 @@
+"""`torchlopt meta-train`: the outer loop, with its logs, evaluations and checkpoints."""
+
+import math
+import os
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from torchlopt import learned, meta
+from torchlopt._checks import check_count
+from torchlopt._random import stream
+from torchlopt.experiments.errors import RunError
+from torchlopt.experiments.launch import build, choose_device, launch, record_config, setting_up
+from torchlopt.experiments.meta_setup import build_families, build_learner, identity_of
+from torchlopt.experiments.ranks import check_same_on_all_ranks, deferred_signals, process_group
+from torchlopt.learned.files import check_savable
+from torchlopt.meta.records import Metrics
+
+
+def main() -> None:
+    """Run the command."""
+    launch(_run, "meta_train")
+
+
+def _run(config: DictConfig, folder: Path) -> None:
+    with ExitStack() as stack:
+        with setting_up():
+            device = choose_device(config.device)
+            _check_folder_is_fixed()
+            is_main = stack.enter_context(process_group(device))
+            run = _Run(config, folder, device)
+            check_same_on_all_ranks("their checkpoint's step, so their out= is not one shared folder", str(run.step))
+            if is_main:
+                record_config(config, folder)
+                for leftover in folder.glob(".*.partial"):
+                    leftover.unlink()
+                run.writer = stack.enter_context(SummaryWriter(str(folder), purge_step=run.step + 1))
+        bar = stack.enter_context(
+            tqdm(total=config.steps, initial=run.step, desc="meta-train", disable=not (config.progress and is_main))
+        )
+        received_signal, stopped_by = stack.enter_context(deferred_signals(device)), 0
+        try:
+            while run.step < config.steps and not stopped_by:
+                run.advance()
+                stopped_by, is_last = received_signal(), run.step == config.steps
+                if run.step % config.evaluation.every == 0 or is_last:
+                    run.evaluate()
+                if run.step % config.checkpoint_every == 0 or is_last or stopped_by:
+                    run.save()
+                bar.set_postfix(run.status, refresh=False)
+                bar.update()
+        except FloatingPointError as error:
+            raise RunError(str(error)) from None
+        except OSError as error:
+            raise RunError(f"Stopped at step {run.step}: {error}. Mend that and run again, to resume.") from None
+    if is_main:
+        print(
+            f"{'Stopped' if stopped_by else 'Finished'} at step {run.step}. Weights: {folder / 'weights.safetensors'}"
+        )
+    if stopped_by:
+        sys.exit(128 + stopped_by)
+
+
+def _check_folder_is_fixed() -> None:
+    overrides = HydraConfig.get().overrides
+    chosen = {override.partition("=")[0].lstrip("+") for override in (*overrides.task, *overrides.hydra)}
+    own_config = HydraConfig.get().job.config_name != "meta_train"
+    if "TORCHELASTIC_RUN_ID" in os.environ and not own_config and not chosen & {"out", "hydra.run.dir"}:
+        raise ValueError("Under torchrun, set out=FOLDER, so that all ranks and restarts find the same checkpoint.")
+
+
+class _Run:
+    """A run's state. Only the rank that has a `writer` evaluates and writes files."""
+
+    def __init__(self, config: DictConfig, folder: Path, device: torch.device) -> None:
+        check_count("checkpoint_every", config.checkpoint_every)
+        for name, value in config.evaluation.items():
+            check_count(f"evaluation.{name}", value)
+        self._config, self._folder, self._key = config, folder, torch.Generator().manual_seed(config.seed)
+        self._rule = build(config.rule)
+        check_savable(self._rule)
+        self._learner, self._held_out = build_learner(config, self._rule, device), build_families(config, "held_out")
+        self._now = meta.OptCheckpoint(self._learner.init(self._key), identity_of(config))
+        if (path := folder / "checkpoint.safetensors").exists():
+            self._now = meta.load_checkpoint(path, self._now.state, self._now.config)
+        elif self.step >= config.steps:
+            raise ValueError(
+                f"The warm start is at step {self.step} already. Raise steps, or set reset_outer_iteration=true."
+            )
+        self.writer: SummaryWriter | None = None
+        self.status: dict[str, str] = {}
+        self._unlogged: list[Metrics] = []
+
+    @property
+    def step(self) -> int:
+        return self._now.state.gradient_learner_state.outer_iteration
+
+    def advance(self) -> None:
+        start, logs = time.perf_counter(), (self.step + 1) % self._config.log_every == 0
+        state, _, metrics = self._learner.update(self._now.state, self._key, with_metrics=logs)
+        inner_steps = round(float(metrics.get("mean||inner_steps", 0)) * len(self._learner.gradient_estimators))
+        self._now = self._now._replace(
+            state=state,
+            elapsed_time=self._now.elapsed_time + time.perf_counter() - start,
+            total_inner_steps=self._now.total_inner_steps + inner_steps,
+        )
+        # Scalars are logged as their mean since the last entry, so that a rare divergence is not missed.
+        self._unlogged.append({name.replace("none||", "mean||"): value for name, value in metrics.items()})
+        if logs or self.step == self._config.steps:
+            self._log()
+
+    def evaluate(self) -> None:
+        if self.writer is None or not self._held_out:
+            return
+        settings, theta, scores = self._config.evaluation, self._learner.get_meta_params(self._now.state), []
+        for name, family in self._held_out.items():
+            key, split = stream("evaluation", name), self._config.episodes.meta_loss_split
+            losses = meta.evaluate(self._rule, theta, family, key, settings.num_steps, settings.num_tasks, split)
+            scores.append(float(losses.mean()))
+            self.writer.add_scalar(f"held_out/{name}", scores[-1], self.step)
+        score, best = sum(scores) / len(scores), self._now.best_score
+        self.status["held_out"] = f"{score:.4f}"
+        if score < (math.inf if best is None else best):
+            self._save_weights("best.safetensors")
+            self._now = self._now._replace(best_score=score)
+
+    def save(self) -> None:
+        whole = self._now._replace(state=self._learner.gather_state(self._now.state))
+        if self.writer is not None:
+            # The checkpoint goes last: if it says that the run is finished, the weights must be there.
+            self._save_weights("weights.safetensors")
+            self.writer.flush()
+            meta.save_checkpoint(self._folder / "checkpoint.safetensors", whole)
+
+    def _save_weights(self, name: str) -> None:
+        theta = self._learner.get_meta_params(self._now.state)
+        learned.save(self._folder / name, self._rule, theta, gen_id=self._folder.name, step=self.step)
+
+    def _log(self) -> None:
+        kept_whole = {name: value for name, value in self._unlogged[-1].items() if name.startswith("tensor||")}
+        mergeable = [{k: v for k, v in each.items() if not k.startswith("tensor||")} for each in self._unlogged]
+        metrics = meta.merge_metrics(mergeable, stream("log", self.step)) | kept_whole
+        self._unlogged.clear()
+        self.status["loss"] = f"{float(metrics['mean||mean_loss']):.4f}"
+        if self.writer is None:
+            return
+        for name, value in metrics.items():
+            values, tag = torch.as_tensor(value), name.partition("||")[2]
+            if values.numel() == 1:
+                self.writer.add_scalar(tag, float(values), self.step)
+            elif values.isfinite().any():
+                self.writer.add_histogram(tag, values[values.isfinite()], self.step)
+        self.writer.add_scalar("total_inner_steps", self._now.total_inner_steps, self.step)
