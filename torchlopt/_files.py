@@ -12,11 +12,14 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+# A flax file starts with a small map and a short key, whose ninth byte may be anything.
+_MSGPACK_MAPS, _MSGPACK_STRINGS = range(0x81, 0x90), range(0xA1, 0xC0)
+
 
 class FileFormat(NamedTuple):
-    """A kind of safetensors file. One with no `name` is another library's, and carries no version."""
+    """A kind of safetensors file."""
 
-    name: str | None
+    name: str
     version: int
     max_bytes: int
     max_header_bytes: int
@@ -43,7 +46,7 @@ def write_tensor_file(
     """Write `tensors`, and stamp the file with its format and version."""
     # safetensors refuses tensors that share memory or have gaps.
     copies = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
-    stamp = {"format": str(kind.name), "format_version": str(kind.version)}
+    stamp = {"format": kind.name, "format_version": str(kind.version)}
     write_atomically(path, safetensors.torch.save(copies, {**metadata, **stamp}))
 
 
@@ -65,13 +68,14 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_tensor_file(path: Path, kind: FileFormat) -> Iterator[Any]:
-    """Open a safetensors file of this kind. A `ValueError` raised while it is open gains the file's name."""
+def open_tensor_file(path: Path, kind: FileFormat, stamped: bool = True) -> Iterator[Any]:
+    """Open a safetensors file within this kind's limits. A `ValueError` raised while it is open gains its name."""
     with naming(path):
         _check_header(path, kind)
         try:
             with safetensors.safe_open(path, "pt") as file:
-                _check_stamp(file.metadata() or {}, kind)
+                if stamped:
+                    check_stamp(file, kind)
                 yield file
         except safetensors.SafetensorError as error:
             raise ValueError(f"It is truncated or damaged ({error}). Copy or save it again.") from None
@@ -108,20 +112,20 @@ def first_bytes(path: Path, max_bytes: int) -> bytes:
 
 def is_safetensors(start: bytes) -> bool:
     """Whether a file starts with the length of a JSON header."""
-    return start[6:9] == b"\0\0{"
+    return start[8:] == b"{" and not (start[0] in _MSGPACK_MAPS and start[1] in _MSGPACK_STRINGS and all(start[2:8]))
 
 
 def _check_header(path: Path, kind: FileFormat) -> None:
     start = first_bytes(path, kind.max_bytes)
-    if start[8:] != b"{":
+    if not is_safetensors(start):
         raise ValueError("It is not a safetensors file. Check the path.")
     if (claimed := int.from_bytes(start[:8], "little")) > kind.max_header_bytes:
         raise ValueError(f"It claims a header of {claimed:,} bytes, and the limit is {kind.max_header_bytes:,}.")
 
 
-def _check_stamp(metadata: Mapping[str, str], kind: FileFormat) -> None:
-    if kind.name is None:
-        return
+def check_stamp(file: Any, kind: FileFormat) -> None:
+    """Refuse an open file of another format or version."""
+    metadata = file.metadata() or {}
     if (found := metadata.get("format")) != kind.name:
         raise ValueError(f"It is a safetensors file of the format {found!r}, not {kind.name!r}. Check the path.")
     if (version := metadata.get("format_version")) != str(kind.version):

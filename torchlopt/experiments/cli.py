@@ -8,6 +8,7 @@ from torchlopt.experiments.errors import RunError
 _COMMANDS = {
     "train": "Train one task with one optimizer.",
     "meta-train": "Meta-train a learned optimizer.",
+    "convert": "Convert published weights to a torchlopt weight file.",
 }
 _EXTRA_PACKAGES = ("hydra", "omegaconf", "tensorboard", "tqdm")
 

@@ -42,7 +42,7 @@ def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
     # The user's own _target_ modules lie here.
     sys.path.append(str(Path.cwd()))
     # Python 3.14's check of help strings refuses one of Hydra 1.3's.
-    skip_help_check = mock.patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True)
+    skip_help_check = mock.patch.object(argparse.ArgumentParser, "_check_help", create=True)
     try:
         with skip_help_check, mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
             hydra.main("pkg://torchlopt.conf", config_name, version_base="1.3")(job)()

@@ -85,10 +85,9 @@ class Features:
         self, grad: Tensor, param: Tensor, state: Accumulators, decays: Tensor
     ) -> tuple[list[Tensor], Accumulators]:
         """Step the accumulators, and return the inputs, not yet normalised, with them."""
-        if state["momentum"].shape[1:] != param.shape or grad.shape != param.shape:
+        if state["momentum"].shape[1:] != param.shape:
             raise ValueError(
-                f"A parameter of shape {tuple(param.shape)} has a gradient of shape {tuple(grad.shape)} and state "
-                f"for shape {tuple(state['momentum'].shape[1:])}. Pass the three in one order."
+                f"The state does not belong to a parameter of shape {tuple(param.shape)}. Call init with these parameters."
             )
         g, p = grad.unsqueeze(0), param.unsqueeze(0)
         if self.kind is Kind.MOMENTA:
@@ -112,6 +111,22 @@ def ema(average: Tensor, value: Tensor, decays: Tensor) -> Tensor:
     """Step moving averages that lie along the first axis, each with its own decay."""
     decays = decays.reshape(-1, *(1,) * (average.ndim - 1))
     return decays * average + (1 - decays) * value
+
+
+def time_scales(like: Tensor) -> Tensor:
+    """`TIME_SCALES` in the dtype and on the device of `like`."""
+    return torch.tensor(TIME_SCALES, dtype=like.dtype, device=like.device)
+
+
+def log_clip(x: Tensor) -> Tensor:
+    """The logarithm of a statistic's size, between -5 and 5."""
+    return (1e-8 + x.abs()).log().clamp(-5, 5)
+
+
+def mean_and_variance(x: Tensor) -> Tensor:
+    """Of all elements, as a vector of two."""
+    mean = x.mean()
+    return torch.stack([mean, (x - mean).square().mean()])
 
 
 def normaliser(inputs: Tensor, eps: float) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchlopt._files import FileFormat, existing_file, json_entry, open_tensor_file, shapes_in, write_tensor_file
+from torchlopt._files import FileFormat, json_entry, shapes_in, write_tensor_file
 from torchlopt.learned.rule import RULES, Rule, Theta, check_shapes, check_theta, rule_name, settings_of
 
 WEIGHTS = FileFormat("torchlopt-weights", version=1, max_bytes=2**30, max_header_bytes=2**20)
@@ -25,20 +25,14 @@ def save(path: str | os.PathLike[str], rule: Rule, theta: Theta, *, gen_id: str 
     write_tensor_file(path, WEIGHTS, theta, metadata)
 
 
-def load(path: str | os.PathLike[str], **settings: Any) -> tuple[Rule, Theta]:
-    """Read a rule and its weights. No code in the file is ever run.
-
-    Args:
-        path: A file that `save` or `torchlopt meta-train` wrote.
-        **settings: Replace the file's settings, such as `step_mult`.
-    """
-    path = existing_file(path, "Make one with `torchlopt meta-train` or torchlopt.learned.save.")
-    with open_tensor_file(path, WEIGHTS) as file:
-        rule = _rule_from(file.metadata(), settings)
-        check_shapes(rule, shapes_in(file))
-        # The copies keep the weights from changing with the file that they were mapped from.
-        theta = {name: file.get_tensor(name).clone() for name in rule._shapes()}
-        check_values(theta)
+def read(file: Any, settings: Mapping[str, Any]) -> tuple[Rule, Theta]:
+    """The rule and weights in an open file that `save` wrote, with `settings` laid over the file's."""
+    metadata = file.metadata()
+    rule = build_rule(metadata.get("rule", ""), {**json_entry(metadata, "settings"), **settings})
+    check_shapes(rule, shapes_in(file))
+    # The copies keep the weights from changing with the file that they were mapped from.
+    theta = {name: file.get_tensor(name).clone() for name in rule._shapes()}
+    check_values(theta)
     return rule, theta
 
 
@@ -73,7 +67,3 @@ def build_rule(name: str, settings: Mapping[str, Any]) -> Rule:
     except TypeError as error:
         unknown = [key for key in settings if key not in known]
         raise ValueError(f"The rule {name!r} has no setting {unknown[0]!r}." if unknown else f"{error}.") from None
-
-
-def _rule_from(metadata: Mapping[str, str], overrides: Mapping[str, Any]) -> Rule:
-    return build_rule(metadata.get("rule", ""), {**json_entry(metadata, "settings"), **overrides})

@@ -8,26 +8,52 @@ from torch import Tensor
 
 from torchlopt._precision import widen
 
+# On a GPU each read of the count is a stall, so skipped steps are reported at most this many steps late.
+_STEPS_BETWEEN_READS = 100
+
 
 class Guard:
     """Decides whether a step may go ahead, and counts those that may not."""
 
     def __init__(self) -> None:
-        self.skipped_steps = 0
+        self._skipped = 0
+        self._unread: list[Tensor] = []
 
-    def allows(self, gradients_are_finite: bool, loss: Tensor | None) -> bool:
-        """Whether to take this step. A refusal is counted, and warned of."""
-        if gradients_are_finite and (loss is None or bool(loss.isfinite())):
-            return True
-        self.skipped_steps += 1
-        cause = "loss is not finite" if gradients_are_finite else "gradient is not finite, or its square overflows"
-        warnings.warn(
-            f"LearnedOptimizer skipped a step, because the {cause}. Parameters and state are unchanged. "
-            "If optimizer.skipped_steps keeps growing, the model has diverged: lower lr, or check the data.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
+    @property
+    def skipped_steps(self) -> int:
+        """The count so far."""
+        self._read()
+        return self._skipped
+
+    def allows(self, gradients_are_finite: Tensor | bool, loss: Tensor | None) -> Tensor | bool:
+        """Whether to take this step. Given a tensor it answers with one, and does not wait for the device."""
+        if not isinstance(gradients_are_finite, Tensor):
+            allowed = gradients_are_finite and (loss is None or bool(loss.isfinite()))
+            self._count(0 if allowed else 1)
+            return allowed
+        verdict = gradients_are_finite
+        if loss is not None:
+            verdict = verdict & loss.isfinite().to(verdict.device, non_blocking=verdict.is_cuda)
+        self._unread.append(verdict)
+        if len(self._unread) == _STEPS_BETWEEN_READS:
+            self._read()
+        return verdict
+
+    def _read(self) -> None:
+        if self._unread:
+            verdicts, self._unread = self._unread, []
+            self._count(torch.stack([verdict.to(verdicts[0].device) for verdict in verdicts]).tolist().count(False))
+
+    def _count(self, skipped: int) -> None:
+        self._skipped += skipped
+        if skipped:
+            warnings.warn(
+                "LearnedOptimizer skipped a step, because the gradient, its square or the loss was not finite. "
+                "Parameters and state were left as they were. If optimizer.skipped_steps keeps growing, the model "
+                "has diverged: lower lr, or check the data.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 def all_finite(grads: Iterable[Tensor]) -> bool:

@@ -1,6 +1,9 @@
 """Which axes of a tensor are factored, in PyTorch's layout or JAX's."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import nn
 
 from torchlopt.learned.rule import Shape
 
@@ -32,13 +35,30 @@ def axes_of_state(shape: Sequence[int], row_shape: Sequence[int], column_shape: 
     )
 
 
-def layout_marks(names: Sequence[str], jax_layout: bool | Collection[str]) -> list[bool]:
-    """For each named tensor, whether it is in JAX's layout."""
-    if isinstance(jax_layout, bool):
-        return [jax_layout] * len(names)
-    if isinstance(jax_layout, str | Mapping) or not isinstance(jax_layout, Collection):
-        raise TypeError(f"jax_layout must be True, False or a list of parameter names, got {jax_layout!r}.")
-    marked, known = set(jax_layout), set(names)
-    if unknown := [name for name in marked if name not in known]:
-        raise ValueError(f"jax_layout names {unknown}, which are not among the parameters: {list(names[:20])}.")
-    return [name in marked for name in names]
+def marked(names: Sequence[str], marks: bool | Collection[str], keyword: str) -> list[bool]:
+    """For each named tensor, whether the argument `keyword` marks it."""
+    if isinstance(marks, bool):
+        return [marks] * len(names)
+    if isinstance(marks, str | Mapping) or not isinstance(marks, Collection):
+        raise TypeError(f"{keyword} must be True, False or a list of parameter names, got {marks!r}.")
+    chosen, known = set(marks), set(names)
+    if unknown := [name for name in chosen if name not in known]:
+        raise ValueError(f"{keyword} names {unknown}, which are not among the parameters: {list(names[:20])}.")
+    return [name in chosen for name in names]
+
+
+def marked_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """A model's named parameters as param groups: those in PyTorch's layout, in JAX's, and the embeddings."""
+    marks: dict[nn.Parameter, str] = {}
+    for module in model.modules():
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
+        if weight is not None and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            marks[weight] = "embedding"
+        # Hugging Face's dense layer of shape (in, out), recognised without importing it.
+        elif weight is not None and type(module).__name__ == "Conv1D" and weight.ndim == 2:
+            marks.setdefault(weight, "jax_layout")
+    groups = []
+    for mark in (None, "jax_layout", "embedding"):
+        if named := [(name, param) for name, param in model.named_parameters() if marks.get(param) == mark]:
+            groups.append({"params": named} | ({mark: True} if mark else {}))
+    return groups

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from torchlopt._checks import check_decay, check_finite
-from torchlopt.learned.features import TIME_SCALES, Features, Kind
+from torchlopt.learned.features import TIME_SCALES, Features, Kind, time_scales
 from torchlopt.learned.network import NetworkShape, check_network_size, mlp_layers, mlp_weights, pack
-from torchlopt.learned.per_element import PerElementRule, Steering
+from torchlopt.learned.per_element import PerElementRule
 from torchlopt.learned.rule import Theta, Weight, constant
+from torchlopt.learned.steering import Situation, Steering
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,17 @@ class _TimedMLP(PerElementRule):
         return {
             "network": pack([(self._features.in_our_order(of_inputs, self._stored_order), bias), *rest]),
             "time_weights": of_time,
-            "time_scales": torch.tensor(TIME_SCALES, dtype=bias.dtype, device=bias.device),
+            "time_scales": time_scales(bias),
             "gains": torch.full((1,), self.step_mult, dtype=bias.dtype, device=bias.device),
             "decays": self._decays(theta, bias),
         }
 
-    def _steer(self, prepared: Theta, count: Tensor) -> Steering:
+    def _steer(self, prepared: Theta, situation: Situation) -> Steering:
         # Time is the same at every element, so it joins the first layer's bias.
-        shift = torch.tanh(count / prepared["time_scales"] - 1) @ prepared["time_weights"]
+        shift = torch.tanh(situation.count / prepared["time_scales"] - 1) @ prepared["time_weights"]
         network, before = prepared["network"], self._features.count * self.hidden_size
         network = network + torch.nn.functional.pad(shift, (before, len(network) - before - self.hidden_size))
-        return Steering(network.unsqueeze(0), prepared["gains"])
+        return Steering(network.unsqueeze(0), prepared["gains"], {}, {})
 
 
 @dataclass(frozen=True)

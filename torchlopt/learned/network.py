@@ -1,4 +1,4 @@
-"""The MLP that a per-element rule runs at every element, as plain torch code."""
+"""Dense layers, and the MLP that a per-element rule runs at every element, as plain torch code."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -41,6 +41,16 @@ def check_network_size(hidden_size: int, hidden_layers: int, prefix: str = "") -
     check_count(f"{prefix}hidden_layers", hidden_layers, maximum=MAX_HIDDEN_LAYERS)
 
 
+def dense_weights(key: str, inputs: int, outputs: int) -> dict[str, Weight]:
+    """Declare one layer, under `key/w` and `key/b`."""
+    return mlp_weights(key + "/{leaf}", (inputs, outputs))
+
+
+def dense(theta: dict[str, Tensor], key: str, x: Tensor) -> Tensor:
+    """Run a layer that `dense_weights` declared."""
+    return x @ theta[f"{key}/w"] + theta[f"{key}/b"]
+
+
 def mlp_weights(key: str, sizes: Sequence[int]) -> dict[str, Weight]:
     """Declare an MLP. `key` names each weight from its `layer` number and its `leaf`, "w" or "b"."""
     weights = {}
@@ -50,9 +60,9 @@ def mlp_weights(key: str, sizes: Sequence[int]) -> dict[str, Weight]:
     return weights
 
 
-def mlp_layers(theta: dict[str, Tensor], key: str, count: int) -> list[Layer]:
-    """The layers that `mlp_weights` declared."""
-    return [(theta[key.format(layer=i, leaf="w")], theta[key.format(layer=i, leaf="b")]) for i in range(count)]
+def mlp_layers(theta: dict[str, Tensor], key: str, count: int, first: int = 0) -> list[Layer]:
+    """The layers that `mlp_weights` declared, from `first` up to `count`."""
+    return [(theta[key.format(layer=i, leaf="w")], theta[key.format(layer=i, leaf="b")]) for i in range(first, count)]
 
 
 def pack(layers: Sequence[Layer]) -> Tensor:

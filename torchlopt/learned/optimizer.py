@@ -2,16 +2,17 @@
 
 import functools
 import hashlib
-import os
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from torchlopt.learned.files import check_values, load
+from torchlopt.learned.files import check_values
+from torchlopt.learned.fused import FusedStep
 from torchlopt.learned.guard import Guard, all_finite
-from torchlopt.learned.per_element import FusedStep
-from torchlopt.learned.rule import Rule, Theta, check_theta, rule_name
+from torchlopt.learned.importers import Source, load
+from torchlopt.learned.layout import marked_groups
+from torchlopt.learned.rule import Rule, Theta, check_needs, check_theta, rule_name
 from torchlopt.optim.bridge import TransformOptimizer
 from torchlopt.optim.groups import Member
 from torchlopt.transform.base import Transform, picklable
@@ -23,32 +24,44 @@ class LearnedOptimizer(TransformOptimizer):
     A step whose gradient or loss is not finite is skipped, with a warning.
 
     Args:
-        params: Parameters, named parameters or param groups, as for any PyTorch optimizer.
-        weights: A weight file, or a pair `(rule, theta)`.
-        num_steps: The length of the run, for rules that ask for it.
-        lr: Multiplies the rule's step and the decay. At 1 the rule acts as it was trained to.
-        weight_decay: Share of each parameter removed per step at `lr` 1.
-        jax_layout: The tensors have their axes in JAX's order, as embeddings do. Set it per group.
+        params: Parameters, named parameters or param groups, as for any PyTorch optimizer. Or a module,
+            whose embeddings and other tensors in JAX's layout are then marked, in groups of their own.
+        weights: A weight file, a folder, a Hugging Face id, or a pair `(rule, theta)`.
+        num_steps: The number of optimizer steps in the run, for rules that plan for it.
+        lr: Multiplies the rule's step and the decay. By default 1, at which a rule acts as it was trained
+            to. Celo2 alone has no scale of its own: its default is 1e-3, and should be tuned.
+        weight_decay: Share of each parameter removed per step at `lr` 1. By default 0.
+        jax_layout: The tensors have their axes in JAX's order. Set it per group.
+        embedding: The tensors are embeddings, which implies `jax_layout`. Set it per group.
         fused: Use the fused kernel where it serves. False always runs the plain torch code.
         **settings: Replace settings of the weight file, such as `step_mult`.
     """
 
     def __init__(
         self,
-        params: ParamsT,
-        weights: str | os.PathLike[str] | tuple[Rule, Theta],
+        params: ParamsT | nn.Module,
+        weights: Source | tuple[Rule, Theta],
         num_steps: int | None = None,
         *,
-        lr: float | Tensor = 1.0,
-        weight_decay: float = 0.0,
+        lr: float | Tensor | None = None,
+        weight_decay: float | None = None,
         jax_layout: bool = False,
+        embedding: bool = False,
         fused: bool = True,
         **settings: Any,
     ) -> None:
         rule, theta = _resolve(weights, settings)
-        self._guard = Guard()
-        self._jax_layout = jax_layout
-        super().__init__(params, _drop_in(rule, theta, fused, self._guard), lr, weight_decay, num_steps=num_steps)
+        rule, own_lr, own_decay = rule._as_drop_in()
+        check_needs(rule, num_steps=num_steps)
+        self._rule, self._guard = rule, Guard()
+        self._marks = {"jax_layout": jax_layout, "embedding": embedding}
+        super().__init__(
+            marked_groups(params) if isinstance(params, nn.Module) else params,
+            _drop_in(rule, theta, fused, self._guard),
+            own_lr if lr is None else lr,
+            own_decay if weight_decay is None else weight_decay,
+            num_steps=num_steps,
+        )
 
     @property
     def skipped_steps(self) -> int:
@@ -56,32 +69,32 @@ class LearnedOptimizer(TransformOptimizer):
         return self._guard.skipped_steps
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_guard": self._guard}
+        return {**super().__getstate__(), "_rule": self._rule, "_guard": self._guard, "_marks": self._marks}
 
     def _extra_defaults(self) -> dict[str, Any]:
-        return {"jax_layout": self._jax_layout}
+        return self._marks
 
     def _check_group(self, group: dict[str, Any]) -> None:
         super()._check_group(group)
-        if not isinstance(group.get("jax_layout"), bool):
-            raise ValueError(
-                f"jax_layout must be True or False, got {group.get('jax_layout')!r}. "
-                "To mark some tensors, give them a param group of their own."
-            )
+        for mark in self._marks:
+            if not isinstance(group.get(mark), bool):
+                raise ValueError(
+                    f"{mark} must be True or False, got {group.get(mark)!r}. "
+                    "To mark some tensors, give them a param group of their own."
+                )
 
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
-        marked = [key for key, member in members.items() if member.group["jax_layout"]]
-        return {**super()._init_keywords(members), "jax_layout": marked}
+        marks = {mark: [key for key, member in members.items() if member.group[mark]] for mark in self._marks}
+        return super()._init_keywords(members) | marks
 
     def _allows_update(self, grads: dict[str, Tensor], extra: dict[str, Any]) -> bool:
-        return self._guard.allows(all_finite(grads.values()), extra.get("loss"))
+        check_needs(self._rule, loss=extra.get("loss"))
+        return bool(self._guard.allows(all_finite(grads.values()), extra.get("loss")))
 
 
 def _resolve(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta]:
-    if isinstance(weights, str | os.PathLike):
-        return load(weights, **settings)
     if not (isinstance(weights, tuple | list) and len(weights) == 2 and isinstance(weights[0], Rule)):
-        raise TypeError(f"weights must be a weight file's path or a pair (rule, theta), got {type(weights).__name__}.")
+        return load(weights, **settings)
     if settings:
         raise TypeError(
             f"LearnedOptimizer got the unknown argument {next(iter(settings))!r}. A rule's settings go to the rule."

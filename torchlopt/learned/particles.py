@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torchlopt._replay import Replayed
 from torchlopt._tree import Tree
-from torchlopt.learned.per_element import FusedStep, PerElementRule
+from torchlopt.learned.fused import FusedStep
+from torchlopt.learned.per_element import PerElementRule
 from torchlopt.learned.rule import Rule
 from torchlopt.transform.base import apply_updates
 
@@ -58,9 +59,9 @@ class ParticleOptimizers:
 
     def __init__(self, rule: ParticleRule, thetas: Tree, in_place: bool) -> None:
         self._rule, self.thetas, self.in_place = rule, thetas, in_place
-        self._fused = None
+        self._fused: FusedStep | None = None
         if in_place and isinstance(rule.rule, PerElementRule):
-            self._fused = FusedStep(rule.rule, thetas, particle_axes=2, over_particles=rule.mapped)
+            self._fused = rule.rule._fused_step(thetas, particle_axes=2, over_particles=rule.mapped)
 
     def step(self, grads: Tree, state: Tree, params: Tree, loss: Tensor) -> tuple[Tree, Tree]:
         """The next parameters and state."""

@@ -24,9 +24,15 @@ class Rule(ABC):
         transform = rule.opt_fn(theta)
 
     A rule that is a dataclass, and sets `name`, can be saved and loaded: its fields are its settings.
+
+    Attributes:
+        needs_loss: Its `update` must be given `loss`.
+        needs_num_steps: Its `init` must be given `num_steps`.
     """
 
     name: ClassVar[str]
+    needs_loss: ClassVar[bool] = False
+    needs_num_steps: ClassVar[bool] = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -44,6 +50,15 @@ class Rule(ABC):
     @abstractmethod
     def opt_fn(self, theta: Theta) -> Transform:
         """The optimizer that these weights define. `vmap` and `grad` go through it, to `theta` too."""
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """Globs over the names of weights that meta-training leaves alone."""
+        return ()
+
+    def _as_drop_in(self) -> tuple["Rule", float, float]:
+        """The rule that a drop-in optimizer runs, and its default `lr` and `weight_decay`."""
+        return self, 1.0, 0.0
 
     def _shapes(self) -> dict[str, Shape]:
         return {key: tuple(value.shape) for key, value in self.init(Generator()).items()}
@@ -90,6 +105,30 @@ def truncated_normal(shape: Shape, inputs: int) -> Weight:
     return Weight(
         shape, lambda shape, key: torch.nn.init.trunc_normal_(torch.empty(shape), generator=key) / inputs**0.5
     )
+
+
+def normal(shape: Shape, std: float) -> Weight:
+    """A weight that starts normally distributed."""
+    return Weight(shape, lambda shape, key: std * torch.randn(shape, generator=key))
+
+
+def uniform(shape: Shape, base: float, scale: float) -> Weight:
+    """A weight that starts uniformly distributed from `base` to `base + scale`."""
+    return Weight(shape, lambda shape, key: base + scale * torch.rand(shape, generator=key))
+
+
+def check_needs(rule: Rule, **given: Any) -> None:
+    """Refuse a `loss` or `num_steps` of None, if the rule needs it."""
+    if rule.needs_num_steps and given.get("num_steps", 0) is None:
+        raise ValueError(
+            f"{rule_name(rule)} plans for the length of the run, and needs num_steps. "
+            "Pass num_steps=N, the number of optimizer steps, to LearnedOptimizer or to init."
+        )
+    if rule.needs_loss and given.get("loss", 0) is None:
+        raise ValueError(
+            f"{rule_name(rule)} reads the loss, and was given none. Call optimizer.step(loss=loss), pass a closure "
+            "that returns it, or call optimizer.observe_loss(loss) first; for a transform, update(..., loss=loss)."
+        )
 
 
 def rule_name(rule: object) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchlopt._checks import check_decay, check_not_negative
 from torchlopt._precision import wide_zeros_like, widen
 from torchlopt._tree import Tree, tree_map
+from torchlopt.linalg import safe_sqrt
 from torchlopt.transform.base import Transform, picklable
 
 
@@ -62,7 +63,7 @@ def adam(
         b1: Share of `mu` kept at each step, in [0, 1).
         b2: Share of `nu` kept at each step, in [0, 1).
         eps: Added to the root.
-        eps_root: Added under the root. Set it above 0 to differentiate through a zero gradient.
+        eps_root: Added under the root.
     """
     for name, value in (("learning_rate", learning_rate), ("eps", eps), ("eps_root", eps_root)):
         check_not_negative(name, value)
@@ -77,7 +78,7 @@ def adam(
         }
 
     def step(count: Tensor, mu: Tensor, nu: Tensor) -> Tensor:
-        root = (nu / _share_seen(b2, count, nu.dtype) + eps_root).sqrt()
+        root = safe_sqrt(nu / _share_seen(b2, count, nu.dtype) + eps_root)
         return -learning_rate / _share_seen(b1, count, mu.dtype) * mu / (root + eps)
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:

@@ -4,22 +4,19 @@ import ctypes
 import functools
 import struct
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from torchlopt.learned.features import DECAY_COUNT, Features
-from torchlopt.learned.kernels.operands import STORAGE, Operand
+from torchlopt.learned.kernels.passes import Passes
 from torchlopt.learned.network import NetworkShape
 
 _INTERFACE_VERSION = 1
-_TENSOR = struct.Struct("=7Q13q2d")
+_TENSOR = struct.Struct("=7Q12q2d")
 _CALL = struct.Struct("=Q3qQ3d2QqQ")
 _NETWORKS = struct.Struct("=Q2qQ4qd")
-_MOMENTS = 38
 
 
 def instruction_sets() -> list[str]:
@@ -66,45 +63,20 @@ def _torch_thread_team() -> int:
         return 0
 
 
-class Passes:
-    """One step over all operands and particles. Call the three passes in order, inside `with`.
-
-    Shards of a tensor add up `sums` after the first pass, and `moments` after the second.
-    """
-
-    def __init__(self, features: Features, operands: Sequence[Operand], decays: Tensor) -> None:
-        loaded = library()
-        assert loaded is not None
-        self._library, self._features, self._operands = loaded, features, operands
-        self._particles = particles = operands[0].particles
-        if decays.numel() != particles * DECAY_COUNT or any(operand.particles != particles for operand in operands):
-            raise ValueError("The weights and the parameters differ in their number of particles.")
-        self._decays = decays.contiguous()
-        records, sums, slices = [], 0, 0
-        for operand in operands:
-            geometry = operand.geometry
-            records.append(
-                _TENSOR.pack(
-                    operand.param.data_ptr(),
-                    operand.grad.data_ptr(),
-                    *[0 if value is None else value.data_ptr() for value in operand.state],
-                    0,
-                    STORAGE[operand.param.dtype],
-                    STORAGE[operand.grad.dtype],
-                    *geometry,
-                    sums,
-                    operand.lr,
-                    operand.weight_decay,
-                )
-            )
-            sums += particles * geometry.slices * sum(geometry.sums)
-            slices += geometry.slices
-        self._records = ctypes.create_string_buffer(b"".join(records))
-        self.sums = torch.empty(sums, dtype=torch.float32, device="cpu")
-        self.moments = torch.empty(slices * particles, _MOMENTS, dtype=torch.float64, device="cpu")
+class CPUPasses(Passes):
+    """The three passes in C++."""
 
     def __enter__(self) -> Self:
-        features = self._features
+        loaded = library()
+        assert loaded is not None
+        self._library, features = loaded, self._features
+        records = [
+            _TENSOR.pack(
+                *operand.addresses, *operand.storage, *operand.geometry, offset, operand.lr, operand.weight_decay
+            )
+            for operand, offset in zip(self._operands, self.sum_offsets, strict=False)
+        ]
+        self._records = ctypes.create_string_buffer(b"".join(records))
         call = _CALL.pack(
             *(ctypes.addressof(self._records), len(self._operands), self._particles, features.kind),
             *(self._decays.data_ptr(), features.grad_clip, features.rms_eps, features.norm_eps),
@@ -117,28 +89,18 @@ class Passes:
         self._library.torchlopt_free(self._plan)
 
     def sum_squares(self) -> bool:
-        """Fill `sums`, and return whether the gradients are finite. No state changes."""
         return bool(_checked(self._library.torchlopt_sum_squares(self._plan)))
 
-    def accumulate(self) -> None:
-        """Step the accumulators, and fill `moments`."""
+    def accumulate(self, taken: Tensor | bool) -> None:
         _checked(self._library.torchlopt_accumulate(self._plan))
 
-    def apply(self, shape: NetworkShape, networks: Tensor, gains: Tensor) -> None:
-        """Step the parameters. `networks` and `gains` lead with the particles' axes, then 1 or one per operand."""
-        size, tensors = shape.packed_size(self._features.count), len(self._operands)
-        networks = networks.reshape(self._particles, -1, size).float().contiguous().expand(-1, tensors, -1)
-        gains = gains.reshape(self._particles, -1).float().expand(-1, tensors)
+    def _apply(self, shape: NetworkShape, networks: Tensor, gains: Tensor) -> None:
         record = _NETWORKS.pack(
             *(networks.data_ptr(), networks.stride(1), networks.stride(0)),
             *(gains.data_ptr(), gains.stride(1), gains.stride(0)),
             *shape,
         )
         _checked(self._library.torchlopt_apply(self._plan, record))
-        # Without this, backward through an older graph would use the new values and not notice.
-        torch.autograd.graph.increment_version([tensor for operand in self._operands for tensor in operand.written])
-        for operand in self._operands:
-            operand.write_back()
 
 
 def _checked(status: int) -> int:

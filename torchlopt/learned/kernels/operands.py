@@ -29,13 +29,11 @@ class Geometry(NamedTuple):
     inner: int
     whole_x: int
     whole_y: int
-    whole_size: int
 
     @property
-    def sums(self) -> tuple[int, int]:
-        """For one slice, the lengths of the sums over x and over y."""
-        around = 0 if self.factoring == UNFACTORED else self.outer * self.middle * self.inner
-        return around * self.y, around * self.x
+    def sum_count(self) -> int:
+        """For one slice, the number of sums over x and over y together."""
+        return 0 if self.factoring == UNFACTORED else self.outer * self.middle * self.inner * (self.x + self.y)
 
 
 class Operand:
@@ -43,9 +41,12 @@ class Operand:
 
     The rules are blind to the order of axes, so a channels-last or transposed parameter is stepped
     where it lies, and `state` is changed to lie the same way. Only one with gaps is copied.
+
+    With `matrix_axes`, each matrix along those axes is a slice of its own, and the update is written
+    to `output`, which has those axes last.
     """
 
-    __slots__ = ("_original", "geometry", "grad", "lr", "param", "particles", "state", "weight_decay")
+    __slots__ = ("_copied_from", "geometry", "grad", "lr", "output", "param", "particles", "state", "weight_decay")
 
     def __init__(
         self,
@@ -56,33 +57,55 @@ class Operand:
         state: Accumulators,
         lr: float,
         weight_decay: float,
+        matrix_axes: tuple[int, int] | None = None,
     ) -> None:
-        order = None if particle_axes or param.is_contiguous() else _memory_order(param)
-        shapes = tuple((name, value.shape) for name, value in state.items())
-        self.geometry, self.particles, names = _describe(features, particle_axes, param.shape, shapes, order)
-        if grad.shape != param.shape or grad.device != param.device:
+        order, sliced = None, 0
+        if matrix_axes is not None:
+            sliced = param.ndim - particle_axes - 2
+            order = (*(axis for axis in range(sliced + 2) if axis not in matrix_axes), *matrix_axes)
+        elif not particle_axes and not param.is_contiguous():
+            order = _memory_order(param)
+        shapes = tuple([(name, value.shape) for name, value in state.items()])
+        self.geometry, self.particles, names = _describe(features, particle_axes, param.shape, shapes, order, sliced)
+        device = param.device
+        if grad.shape != param.shape or grad.device != device:
             raise ValueError(
                 f"A gradient of shape {tuple(grad.shape)} on {grad.device} does not fit its parameter "
-                f"of shape {tuple(param.shape)} on {param.device}."
+                f"of shape {tuple(param.shape)} on {device}."
             )
         if grad.dtype not in STORAGE or grad.layout != torch.strided:
             check_supported(grad)
             grad = grad.float()
-        self.lr, self.weight_decay = lr, weight_decay
-        self._original = param
-        self.param = param.contiguous() if order is None else param.permute(order)
-        self.grad = (grad if order is None else grad.permute(order)).contiguous()
-        self.state = [name and _arranged(state, name, param.device, order) for name in names]
+        state_axes = None
+        if order is not None:
+            leading, axes = range(particle_axes), [particle_axes + axis for axis in order]
+            param, grad = param.permute(*leading, *axes), grad.permute(*leading, *axes)
+            state_axes = [*leading, *(axis + 1 for axis in axes)]
+            state_axes.insert(particle_axes + sliced, particle_axes)
+        self.param, self.grad, self.lr, self.weight_decay = param.contiguous(), grad.contiguous(), lr, weight_decay
+        self.state = [None if name is None else _arranged(state, name, device, state_axes) for name in names]
+        self.output = None if matrix_axes is None else torch.empty_like(self.param, dtype=torch.float32)
+        self._copied_from = None if self.param is param or matrix_axes else param
+
+    @property
+    def addresses(self) -> list[int]:
+        """Of the parameter, gradient, momentum, rms, over_x, over_y and output; 0 for what is absent."""
+        return [0 if value is None else value.data_ptr() for value in (self.param, self.grad, *self.state, self.output)]
+
+    @property
+    def storage(self) -> tuple[int, int]:
+        """The codes of the parameter's and the gradient's dtypes."""
+        return STORAGE[self.param.dtype], STORAGE[self.grad.dtype]
 
     @property
     def written(self) -> list[Tensor]:
         """What the passes write through raw pointers."""
-        return [self.param, *(value for value in self.state if value is not None)]
+        return [value for value in (self.param, *self.state) if value is not None]
 
     def write_back(self) -> None:
         """Finish a step on a parameter that had to be copied."""
-        if self.param is not self._original and self.param.data_ptr() != self._original.data_ptr():
-            self._original.copy_(self.param)
+        if self._copied_from is not None:
+            self._copied_from.copy_(self.param)
 
 
 def _memory_order(param: Tensor) -> Shape | None:
@@ -90,14 +113,13 @@ def _memory_order(param: Tensor) -> Shape | None:
     return order if param.permute(order).is_contiguous() else None
 
 
-def _arranged(state: Accumulators, name: str, device: torch.device, order: Shape | None) -> Tensor:
+def _arranged(state: Accumulators, name: str, device: torch.device, axes: list[int] | None) -> Tensor:
     value = state[name]
     if value.dtype != torch.float32 or value.device != device:
         value = state[name] = value.to(device, torch.float32)
-    if order is None:
+    if axes is None:
         value = state[name] = value.contiguous()
         return value
-    axes = (0, *(axis + 1 for axis in order))
     value = value.permute(axes)
     if not value.is_contiguous():
         value = value.contiguous()
@@ -112,6 +134,7 @@ def _describe(
     full_shape: torch.Size,
     state_shapes: tuple[tuple[str, torch.Size], ...],
     order: Shape | None,
+    sliced: int,
 ) -> tuple[Geometry, int, tuple[str | None, ...]]:
     """The geometry, the number of particles, and the names of (momentum, rms, over_x, over_y) in the state."""
     leading, shape = tuple(full_shape[:particle_axes]), tuple(full_shape[particle_axes:])
@@ -129,10 +152,10 @@ def _describe(
     size = math.prod(shape)
     if axes is None:
         names = ("momentum", None, None, None) if features.kind is Kind.MOMENTA else ("momentum", "rms", "full", None)
-        return Geometry(UNFACTORED, 1, 1, 1, 1, size, 1, 1, size, size), math.prod(leading), names
+        return Geometry(UNFACTORED, 1, 1, 1, 1, size, 1, 1, size), math.prod(leading), names
     if order is not None:
         shape, axes = tuple(shape[axis] for axis in order), (order.index(axes[0]), order.index(axes[1]))
-    geometry = _factored(shape, *axes)
+    geometry = _factored(shape[sliced:], axes[0] - sliced, axes[1] - sliced)._replace(slices=math.prod(shape[:sliced]))
     names = ("momentum", "rms", *(("row", "column") if geometry.factoring == LONGEST_IS_X else ("column", "row")))
     return geometry, math.prod(leading), names
 
@@ -141,8 +164,8 @@ def _factored(shape: Sequence[int], longest: int, next_longest: int) -> Geometry
     size = math.prod(shape)
     if shape[next_longest] == 1:
         # A single column has the memory of a single row, which fills the vectors' lanes.
-        return Geometry(LONGEST_IS_Y, 1, 1, 1, 1, size, 1, 1, size, size)
+        return Geometry(LONGEST_IS_Y, 1, 1, 1, 1, size, 1, 1, size)
     x, y = sorted((longest, next_longest))
     outer, middle, inner = math.prod(shape[:x]), math.prod(shape[x + 1 : y]), math.prod(shape[y + 1 :])
     factoring = LONGEST_IS_X if longest == x else LONGEST_IS_Y
-    return Geometry(factoring, 1, outer, shape[x], middle, shape[y], inner, shape[x], shape[y], size)
+    return Geometry(factoring, 1, outer, shape[x], middle, shape[y], inner, shape[x], shape[y])

@@ -68,7 +68,8 @@ void accumulate_tile(const Job job, const Tile tile, double* moments) {
   }
   for (int i = 0; i < Features::kCount; ++i) moments[i] = total(tile_sums[i]);
   const Index elements = (tile.end_slab - tile.first_slab) * (tile.end_row - tile.first_row) * tile.width;
-  summary.write(tile_sums + Features::kCount, elements, moments + kMostInputs);
+  moments[kMostInputs] = elements;
+  summary.write(tile_sums + Features::kCount, elements, moments + kMostInputs + 1);
 }
 
 inline void accumulate(const Plan& plan) {

@@ -149,8 +149,9 @@ inline void apply(const Plan& plan, const Networks& networks) {
     with_features(call.features, job, [&](auto features) {
       using Features = decltype(features);
       float normalisers[Features::kInputs];
+      const double* moments = call.moments + number * kMoments;
       for (int i = 0; i < Features::kInputs; ++i) {
-        normalisers[i] = 1.0f / std::sqrt(float(call.norm_eps + call.moments[number * kMoments + i] / job.shape->whole_size));
+        normalisers[i] = 1.0f / std::sqrt(float(call.norm_eps + moments[i] / moments[kMostInputs]));
       }
       const Network network(networks, weights, normalisers, Features::kInputs, memory);
       const Tile tile = job.tile(task - plan.tiles.first[number]);

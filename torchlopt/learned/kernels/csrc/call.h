@@ -14,9 +14,9 @@ enum Factoring : Index { kUnfactored, kLongestIsX, kLongestIsY };
 
 // Per particle: the momenta's decays, or those of 3 momenta, 1 second moment and 3 factored ones.
 constexpr int kDecays = 7;
-// Per tensor and particle: each input's sum of squares; then, for VeLO, the sums and the sums of
-// squares of the three momenta and the second moment before this step.
-constexpr int kMostInputs = 30, kSummarised = 4, kMoments = kMostInputs + 2 * kSummarised;
+// Per tensor and particle: each input's sum of squares; the number of elements; then, for VeLO, the
+// sums and the sums of squares of the three momenta and the second moment before this step.
+constexpr int kMostInputs = 30, kSummarised = 4, kMoments = kMostInputs + 1 + 2 * kSummarised;
 
 // A contiguous tensor of shape (particles, slices, outer, x, middle, y, inner), where x and y are the
 // factored axes. Each slice is normalised by itself. An unfactored tensor lies along y alone.
@@ -30,7 +30,7 @@ struct TensorArguments {
   Storage param_storage, grad_storage;
   Factoring factoring;
   Index slices, outer, x, middle, y, inner;
-  Index whole_x, whole_y, whole_size;  // The same over all shards.
+  Index whole_x, whole_y;  // The same over all shards.
   Index sums_offset;
   double lr, weight_decay;
 };

@@ -1,0 +1,2 @@
+_target_: torchlopt.learned.AggMo
+num_terms: 3

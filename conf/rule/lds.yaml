@@ -1,0 +1,3 @@
+_target_: torchlopt.learned.LDS
+num_units: 8
+rec_scale: 0.5

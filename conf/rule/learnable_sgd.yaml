@@ -1,0 +1,2 @@
+_target_: torchlopt.learned.LearnableSGD
+initial_lr: 0.01

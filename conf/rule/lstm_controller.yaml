@@ -1,0 +1,2 @@
+_target_: torchlopt.learned.LSTMController
+hidden_size: 128

@@ -1,0 +1,3 @@
+_target_: torchlopt.learned.PerParamMLP
+decay: 0.9
+hidden_size: 64

@@ -1,0 +1,9 @@
+_target_: torchlopt.learned.RNNMLP
+hidden_size: 32
+hidden_layer: 2
+lstm_hidden_size: 64
+from_mlp_size: 16
+from_lstm_size: 18
+lstm_to_ff: 17
+step_multiplier: 0.001
+magnitude_rate: 0.001

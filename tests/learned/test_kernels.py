@@ -1,0 +1,315 @@
+"""Every build of the fused step, against the plain rule in float64."""
+
+import ctypes
+import importlib.util
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import torchlopt
+from tests.helpers import FUSED_RULES, ROOT, assert_same, randn, random_theta, rule_id, seeded, small_model, train
+from torchlopt import learned
+from torchlopt._tree import tree_index, tree_map, tree_stack
+from torchlopt.learned import kernels
+from torchlopt.learned.kernels import choice, cpu
+from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
+
+ADAFAC = FUSED_RULES[1]
+ODD_SHAPES = [
+    (),
+    (1,),
+    (67,),
+    (0,),
+    (3, 0),
+    (1, 1),
+    (1, 19),
+    (19, 1),
+    (5, 5),
+    (33, 70),
+    (5, 4, 3, 2),
+    (6, 2, 3, 3),
+    (2, 7, 3, 9, 2),
+]
+# Several tiles along rows, columns and slabs, and a period longer than a tile.
+LARGE_SHAPES = [(70_001,), (150, 2100), (40, 130, 3, 3), (3, 90, 100), (37, 36, 35, 33), (2,) * 12]
+
+
+INTERPRETED = [] if torch.cuda.is_available() else [pytest.mark.slow]
+
+
+class Kernel:
+    def __init__(self, name):
+        self.is_triton = name == "triton"
+        self.device = "cuda" if self.is_triton and torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=[*cpu.instruction_sets(), pytest.param("triton", marks=INTERPRETED)])
+def kernel(request, monkeypatch):
+    """Routes every fused step to one build."""
+    if request.param == "triton":
+        pytest.importorskip("triton", reason="pip install --no-deps triton")
+        from torchlopt.learned.kernels.gpu import TritonPasses
+
+        monkeypatch.setattr(kernels, "backend_for", lambda rule, params: TritonPasses)
+    else:
+        library = cpu.open_library(request.param)
+        monkeypatch.setattr(cpu, "library", lambda: library)
+    return Kernel(request.param)
+
+
+def fused_run(rule, params, steps=3, gradient=None, **marks):
+    """Step `params` in place. Returns their state, and what the plain rule makes of both in float64."""
+    transform = rule.opt_fn(random_theta(rule))
+    truth = [param.cpu().double() for param in params]
+    state, true_state = (transform.init(side, num_steps=10, **marks) for side in (params, truth))
+    for step in range(steps):
+        grads = [
+            (gradient or randn)(*param.shape, seed=step * 100 + i).to(param.dtype) for i, param in enumerate(params)
+        ]
+        updates, true_state = transform.update(grads, true_state, truth, loss=2.0 - step)
+        truth = [
+            (old + update).to(param.dtype).double() for old, update, param in zip(truth, updates, params, strict=True)
+        ]
+        state = transform.step_([g.to(params[0].device) for g in grads], state, params, loss=2.0 - step)
+        assert state is not NotImplemented
+    return state, truth, true_state
+
+
+def assert_matches_plain(rule, params, atol=3e-6, **options):
+    start = [param.cpu().double() for param in params]
+    state, truth, true_state = fused_run(rule, params, **options)
+    changes = ([new.cpu().double() - old for new, old in zip(side, start, strict=True)] for side in (params, truth))
+    # In float32, 1 - 0.999 is itself off by 5 parts in 100,000.
+    torch.testing.assert_close(*changes, rtol=5e-5, atol=atol)
+    torch.testing.assert_close(state, true_state, rtol=2e-5, atol=1e-5, check_dtype=False, check_device=False)
+
+
+def tensors(shapes, device="cpu", dtype=torch.float32):
+    return [randn(*shape, seed=index).to(device, dtype) for index, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("rule", FUSED_RULES, ids=rule_id)
+def test_kernel_matches_plain_on_odd_shapes(rule, kernel):
+    shapes = ODD_SHAPES[::4] + ODD_SHAPES[9:11] if kernel.is_triton else ODD_SHAPES
+    # The orthogonalisation magnifies rounding in a matrix of low rank.
+    atol = 3e-5 if rule.name == "celo2" else 3e-6
+    assert_matches_plain(rule, tensors(shapes, kernel.device), atol, steps=2 if kernel.is_triton else 3)
+
+
+@pytest.mark.parametrize("rule", FUSED_RULES[1:3], ids=rule_id)
+def test_kernel_matches_plain_across_tiles(rule, kernel):
+    if kernel.is_triton:
+        assert_matches_plain(rule, tensors([(70, 131)], kernel.device), steps=2 if rule.name == "velo" else 1)
+    else:
+        assert_matches_plain(rule, tensors(LARGE_SHAPES), steps=2)
+
+
+@pytest.mark.parametrize(("size", "layers"), [(1, 1), (3, 3), (7, 2), (32, 2), (50, 1)])
+def test_kernel_serves_any_hidden_size(size, layers, kernel):
+    rule = learned.AdafacMLP(size, layers, exp_mult=0.1, step_mult=0.01)
+    assert_matches_plain(rule, tensors([(9,), (4, 9, 2)], kernel.device), steps=1)
+
+
+@pytest.mark.parametrize("rule", [ADAFAC, FUSED_RULES[4]], ids=rule_id)
+def test_kernel_follows_the_logical_shape_whatever_the_strides(rule, kernel):
+    conv, square, wide = tensors([(4, 4, 3, 3), (6, 6), (6, 20)], kernel.device)
+    untouched = wide[:, 1::2].clone()
+    params = [conv.contiguous(memory_format=torch.channels_last), square.T, wide[:, ::2]]
+    assert_matches_plain(rule, params, steps=2, atol=2e-5)
+    assert_same(wide[:, 1::2], untouched)
+
+
+@pytest.mark.parametrize("rule", [ADAFAC, FUSED_RULES[4]], ids=rule_id)
+def test_kernel_takes_tensors_in_jax_layout(rule, kernel):
+    assert_matches_plain(rule, tensors([(5, 5), (3, 2, 4, 4)], kernel.device), jax_layout=True, steps=2, atol=2e-5)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-20, 1e5])
+@pytest.mark.parametrize("rule", FUSED_RULES[1:3], ids=rule_id)
+def test_kernel_matches_plain_on_extreme_gradients(rule, scale, kernel):
+    params = tensors([(), (5, 3)], kernel.device)
+    _, truth, _ = fused_run(rule, params, steps=2, gradient=lambda *shape, seed: scale * randn(*shape, seed=seed))
+    torch.testing.assert_close(params, truth, rtol=0, atol=3e-6, check_dtype=False, check_device=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_read_exactly_and_rounded_once(dtype, kernel):
+    # Every finite value of the dtype up to 1000, denormals included.
+    values = torch.arange(-(2**15), 2**15, 97 if kernel.is_triton else 1).to(torch.int16).view(dtype)
+    values = values[(values.float().abs() < 1000) & ((values.float().abs() > 1e-30) | (values == 0))].to(kernel.device)
+    rule = learned.AdafacMLP(step_mult=1e-4)
+    transform, grad = rule.opt_fn(random_theta(rule)), values.flip(0)
+    narrow, wide = values.clone(), values.float()
+    state = transform.step_(grad, transform.init(narrow), narrow, weight_decay=0.01)
+    assert_same(state, transform.step_(grad.float(), transform.init(wide), wide, weight_decay=0.01))
+    assert_same(narrow, wide.to(dtype))
+
+
+@given(st.lists(st.lists(st.integers(1, 20), max_size=4).map(tuple), min_size=1, max_size=3), st.booleans())
+def test_kernel_matches_plain_on_random_shapes(shapes, jax_layout):
+    assert_matches_plain(ADAFAC, tensors(shapes), steps=2, jax_layout=jax_layout)
+
+
+@pytest.mark.parametrize("own_threads", [False, True])
+def test_the_thread_count_changes_no_bit(kernel, threads, monkeypatch, own_threads):
+    if kernel.is_triton:
+        pytest.skip("a GPU has no thread count")
+    if own_threads:
+        monkeypatch.setattr(cpu, "_torch_thread_team", lambda: 0)
+    transform, results = ADAFAC.opt_fn(random_theta(ADAFAC)), []
+    for count in (1, 2, 3):
+        threads(count)
+        params = tensors(LARGE_SHAPES[:4])
+        state = transform.init(params)
+        for _ in range(2):
+            state = transform.step_([param.flip(0) for param in params], state, params)
+        results.append((params, state))
+    assert_same(results[0], results[1])
+    assert_same(results[0], results[2])
+
+
+@pytest.mark.parametrize("rule", FUSED_RULES, ids=rule_id)
+def test_each_particle_has_its_own_weights_count_and_horizon(rule, kernel):
+    def particles(make):
+        found = tree_stack([tree_stack([make(2 * i + j) for j in range(2)]) for i in range(2)])
+        return tree_map(lambda leaf: leaf.to(kernel.device), found)
+
+    shapes = [(3,), (5, 4, 2)] if kernel.is_triton else [(3,), (4, 6), (5, 4, 2), (2, 1, 3)]
+    thetas, params = (
+        particles(lambda n: random_theta(rule, n)),
+        particles(lambda n: [randn(*s, seed=n).float() for s in shapes]),
+    )
+    grads, loss = tree_map(torch.sin, params), particles(lambda n: torch.tensor(1.0 + n))
+    batched = ParticleRule(rule, replay=True)
+    state = tree_map(
+        lambda leaf: leaf.contiguous().clone(),
+        batched.init(thetas, params, particles(lambda n: torch.tensor(20 + 9 * n))),
+    )
+    state["count"] += particles(lambda n: torch.tensor(3 * n))
+    expected = {}
+    for index in [(0, 0), (0, 1), (1, 0), (1, 1)]:
+        theta, *arguments, own_loss = tree_index((thetas, grads, state, params, loss), index)
+        updates, own_state = rule.opt_fn(theta).update(*arguments, loss=own_loss)
+        expected[index] = tree_map(torch.clone, (torchlopt.apply_updates(arguments[2], updates), own_state))
+    with torch.no_grad():
+        stepped = ParticleOptimizers(batched, thetas, in_place=True).step(grads, state, params, loss)
+    assert stepped[0] is params
+    for index, truth in expected.items():
+        torch.testing.assert_close(tree_index(stepped, index), truth, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:(invalid value|overflow):RuntimeWarning")
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 1e30])
+def test_a_gradient_that_is_not_finite_changes_nothing(bad, kernel):
+    rule, params = FUSED_RULES[2], [torch.nn.Parameter(value) for value in tensors([(3,), (4, 5)], kernel.device)]
+    optimizer = torchlopt.LearnedOptimizer(params, (rule, random_theta(rule)), num_steps=10)
+    for param in params:
+        param.grad = param.detach().sin()
+    optimizer.step(loss=1.0)
+    before = tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, (params, optimizer.state_dict()))
+    params[1].grad[2, 3] = bad
+    with pytest.warns(RuntimeWarning, match="skipped a step"):  # noqa: PT031
+        optimizer.step(loss=1.0)
+        assert optimizer.skipped_steps == 1
+    assert_same((params, optimizer.state_dict()), before)
+
+
+def test_state_of_another_shape_is_refused_before_any_write():
+    transform, param = ADAFAC.opt_fn(random_theta(ADAFAC)), torch.ones(4, 5)
+    with pytest.raises(ValueError, match=r"does not belong to a parameter of shape \(4, 5\)"):
+        transform.step_(torch.ones(4, 5), transform.init(torch.ones(2, 5)), param)
+    assert_same(param, torch.ones(4, 5))
+
+
+def test_the_drop_in_runs_on_the_kernel_by_default(monkeypatch):
+    monkeypatch.setattr(type(ADAFAC), "_steps", None)
+    model = small_model()
+    train(model, torchlopt.LearnedOptimizer(model.parameters(), (ADAFAC, ADAFAC.init(seeded()))), range(1))
+    assert not torch.equal(model[0].weight, small_model()[0].weight)
+
+
+def test_without_the_library_the_plain_path_runs_and_warns_once(monkeypatch):
+    def fail(*_):
+        raise OSError("no such file")
+
+    models = small_model(), small_model()
+    weights = ADAFAC, random_theta(ADAFAC)
+    train(models[0], torchlopt.LearnedOptimizer(models[0].parameters(), weights, fused=False), range(3))
+    monkeypatch.setattr(ctypes, "CDLL", fail)
+    cpu.library.cache_clear()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            train(models[1], torchlopt.LearnedOptimizer(models[1].parameters(), weights), range(3))
+    finally:
+        cpu.library.cache_clear()
+    assert ["Install a C++17 compiler" in str(warning.message) for warning in caught] == [True]
+    assert_same(models[0].state_dict(), models[1].state_dict())
+
+
+@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="pip install --no-deps triton")
+class TestTriton:
+    pytestmark = INTERPRETED
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("architecture", ["80", "90"])
+    def test_every_program_compiles(self, architecture):
+        command = [sys.executable, "-m", "tests.learned.compile_triton", architecture]
+        result = subprocess.run(
+            command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True
+        )
+        assert result.stdout.endswith("compiled 11\n"), result.stderr
+
+    def test_a_sound_kernel_passes_its_own_check(self):
+        assert choice.checked_triton.__wrapped__(FUSED_RULES[3], self.device) is not None
+
+    def test_a_kernel_that_differs_is_refused_with_a_warning(self, monkeypatch):
+        from torchlopt.learned.kernels.gpu import TritonPasses
+
+        apply = TritonPasses._apply
+        monkeypatch.setattr(
+            TritonPasses, "_apply", lambda self, shape, nets, gains: apply(self, shape, nets, 1.1 * gains)
+        )
+        with pytest.warns(RuntimeWarning, match="plain torch code runs"):
+            assert choice.checked_triton.__wrapped__(FUSED_RULES[0], self.device) is None
+
+    def test_launches_do_not_grow_with_the_tensors_and_nothing_reads_the_device(self, monkeypatch):
+        from torchlopt.learned.guard import Guard
+        from torchlopt.learned.kernels import gpu
+
+        launches, rule = [], FUSED_RULES[2]
+
+        class Counted:
+            def __getitem__(self, grid):
+                return lambda *arguments, **constants: launches.append(grid)
+
+        for name in (
+            "check_gradients",
+            "sum_side",
+            "advance_side",
+            "average_side",
+            "accumulate",
+            "join_tiles",
+            "apply",
+        ):
+            monkeypatch.setattr(gpu.programs, name, Counted())
+        transform, counts = rule.opt_fn(random_theta(rule)), []
+        for copies in (1, 10):
+            # On the meta device, any read of a value raises.
+            params = tensors([(3,), (4, 5)] * copies, "meta")
+            state, loss = transform.init(params, num_steps=10), torch.ones((), device="meta")
+            options = {"loss": loss, "guard": Guard(), "backend": gpu.TritonPasses}
+            transform.step_(params, state, params, **options)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                transform.step_(params, state, params, **options)
+            views = ("aten::select", "aten::as_strided", "aten::unsqueeze", "aten::to")
+            counts.append(sum(event.cpu_parent is None and event.name not in views for event in profile.events()))
+        assert len(launches) == 4 * 7
+        assert counts[0] == counts[1]

@@ -1,0 +1,90 @@
+"""Version 1 of each saved format, spelled out. Users hold such files: add to these tests, and never edit them."""
+
+import json
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import torchlopt
+from tests.helpers import assert_same, seeded
+from tests.meta.problems import Drift
+from torchlopt import learned, meta
+
+
+def test_a_transforms_state_dict_of_version_1_loads():
+    saved = {
+        "state": {0: {"0/count": torch.tensor(1), "0/mu": torch.tensor([0.1]), "0/nu": torch.tensor([0.001])}},
+        "param_groups": [
+            {"params": [0], "lr": 0.5, "weight_decay": 0.0, "format_version": 1}
+            | {"rule": "chain(adam, scale_by_schedule)", "shared_state": {"1/count": torch.tensor(1)}}
+        ],
+    }
+    param = nn.Parameter(torch.zeros(1))
+    transform = torchlopt.chain(torchlopt.adam(0.1), torchlopt.scale_by_schedule(lambda count: 3 * count))
+    optimizer = torchlopt.TransformOptimizer([param], transform)
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), saved)
+    param.grad = torch.ones(1)
+    optimizer.step()
+    torch.testing.assert_close(param.data, torch.tensor([-0.5 * 0.1 * 3]))
+
+
+def test_a_weight_file_and_a_learned_state_dict_of_version_1_load(tmp_path):
+    theta = {
+        "nn/~/w0": torch.ones(39, 1),
+        "nn/~/b0": torch.ones(1),
+        "nn/~/w1": torch.ones(1, 2),
+        "nn/~/b1": torch.ones(2),
+    }
+    theta |= {"momentum_decays": torch.zeros(3), "rms_decays": torch.zeros(1), "adafactor_decays": torch.zeros(3)}
+    settings = {"hidden_size": 1, "hidden_layers": 1, "exp_mult": 0.5, "step_mult": 0.25, "initial_rms_decays": [0.5]}
+    stamp = {"format": "torchlopt-weights", "format_version": "1", "gen_id": "", "step": "0"}
+    save_file(theta, tmp_path / "w", stamp | {"rule": "adafac_mlp", "settings": json.dumps(settings)})
+    assert learned.load(tmp_path / "w")[0] == learned.AdafacMLP(**settings)
+
+    def entries(**shapes):
+        return {f"tensors/{name}": torch.ones(shape) for name, shape in shapes.items()}
+
+    matrix, vector = (
+        entries(momentum=(3, 2, 4), rms=(1, 2, 4), row=(3, 2, 1), column=(3, 1, 4)),
+        entries(momentum=(3, 2), rms=(1, 2), full=(3, 2)),
+    )
+    group = {
+        "params": [0, 1],
+        "lr": 1.0,
+        "weight_decay": 0.0,
+        "jax_layout": False,
+        "embedding": False,
+        "format_version": 1,
+    }
+    saved = {
+        "state": {0: matrix, 1: vector},
+        "param_groups": [group | {"rule": "adafac_mlp:cda5f67ecf5a", "shared_state": {"count": torch.tensor(7)}}],
+    }
+    optimizer = torchlopt.LearnedOptimizer(nn.Linear(4, 2).parameters(), tmp_path / "w")
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), saved)
+
+
+def test_a_checkpoint_of_version_1_loads(tmp_path):
+    ours = {"theta": torch.tensor(0.5), "outer_iteration": torch.tensor(3), "skipped_in_a_row": torch.tensor(0)}
+    theirs = {
+        "partners/position": torch.ones(2, 4),
+        "partners/clock": torch.full((2, 4), 2),
+        "partners/wait": torch.zeros(2, 4).long(),
+    }
+    tensors = {f"gradient_learner_state/{name}": value for name, value in ours.items()}
+    tensors |= {
+        f"gradient_estimator_states/0/{name}": value
+        for name, value in (theirs | {"accumulator": torch.ones(4)}).items()
+    }
+    progress = {"elapsed_time": 1.5, "total_inner_steps": 72, "best_score": None}
+    stamp = {"format": "torchlopt-checkpoint", "format_version": "1"}
+    save_file(tensors, tmp_path / "c", stamp | {"config": '{"seed": 0}', "progress": json.dumps(progress)})
+    estimator = meta.TruncatedPES(meta.VectorizedTruncatedStep(Drift(), 4))
+    like = meta.SingleMachineGradientLearner(Drift(), [estimator], torchlopt.sgd(0.1)).init(seeded())
+    loaded = meta.load_checkpoint(tmp_path / "c", like, {"seed": 0})
+    assert loaded[2:] == (1.5, 72, None)
+    assert_same(loaded.state.gradient_learner_state, ({}, torch.tensor(0.5), 3, 0))
+    assert_same(loaded.state.gradient_estimator_states[0].accumulator, torch.ones(4))

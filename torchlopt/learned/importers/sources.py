@@ -1,0 +1,91 @@
+"""From a path, a folder or a Hugging Face id to weight files."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from torchlopt.learned.rule import Theta
+
+_FILE_NAMES = ("weights.safetensors", "theta.state", "model.safetensors", "params", "*.checkpoint")
+_FILE_SUFFIXES = (".safetensors", ".state", ".checkpoint", ".msgpack", ".pt", ".pth", ".bin", ".pkl", ".npz")
+_VELO_HALVES = ("Pauljanson002/VeLO_RNN", "Pauljanson002/VeLO_MLP")
+# What the published files leave out, from their authors' code.
+_KNOWN_SETTINGS: dict[str, dict[str, Any]] = {"amoudgl/velo-s": {"ff_mult": 1.0}, "btherien/mulo": {"step_mult": 0.01}}
+_KNOWN_WEIGHTS = {
+    "btherien/mulo": {
+        "momentum_decays": [0.15216392, 0.14245212, 0.06812963],
+        "rms_decays": [0.01079706],
+        "adafactor_decays": [0.18621896, -0.10864615, -0.06185547],
+    }
+}
+
+
+class Located(NamedTuple):
+    """Files to read, and the settings and weights that are known to be missing from them."""
+
+    paths: list[Path]
+    settings: dict[str, Any]
+    weights: Theta
+
+
+def locate(source: Any) -> Located:
+    """Find the files. The network is used only for what looks like a hub id and is not a path."""
+    sources = [source] if isinstance(source, str | os.PathLike) else source
+    if (
+        not isinstance(sources, list | tuple)
+        or not sources
+        or not all(isinstance(s, str | os.PathLike) for s in sources)
+    ):
+        raise TypeError(
+            f"weights must be a path, a Hugging Face id or a pair (rule, theta), got {type(source).__name__}."
+        )
+    hub_id = str(sources[0]).lower() if _is_hub_id(sources[0]) else ""
+    if len(sources) == 1 and hub_id in map(str.lower, _VELO_HALVES):
+        sources = _VELO_HALVES
+    paths = [_weight_file(_download(str(each)) if _is_hub_id(each) else Path(each).expanduser()) for each in sources]
+    weights = {key: torch.tensor(values) for key, values in _KNOWN_WEIGHTS.get(hub_id, {}).items()}
+    return Located(paths, _KNOWN_SETTINGS.get(hub_id, {}), weights)
+
+
+def _is_hub_id(source: Any) -> bool:
+    return (
+        isinstance(source, str)
+        and re.fullmatch(r"\w[\w-]*/\w[\w.-]*", source, re.ASCII) is not None
+        and not source.endswith(_FILE_SUFFIXES)
+        and not Path(source).parent.exists()
+    )
+
+
+def _weight_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise FileNotFoundError(f"{path} does not exist. Make weights with `torchlopt meta-train`, or check the path.")
+    for pattern in _FILE_NAMES:
+        matches = sorted(match for match in path.glob(pattern) if match.is_file())
+        if len(matches) > 1:
+            raise ValueError(f"{path} holds several weight files: {[match.name for match in matches[:5]]}. Name one.")
+        if matches:
+            return matches[0]
+    raise FileNotFoundError(f"The folder {path} holds none of {', '.join(_FILE_NAMES)}. Name the weight file itself.")
+
+
+def _download(hub_id: str) -> Path:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise FileNotFoundError(
+            f"{hub_id} does not exist as a path. If it is a Hugging Face id, run: pip install huggingface_hub"
+        ) from None
+    try:
+        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=list(_FILE_NAMES)))
+    except Exception as error:
+        # The hub's client raises its HTTP library's errors too, and those differ between its versions.
+        cause = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{hub_id} does not exist as a path, and could not be fetched from Hugging Face ({cause}). "
+            "Check the name, or download the file and pass its path."
+        ) from None

@@ -1,0 +1,136 @@
+"""The frame of every built-in rule: state for each tensor, state for the model, and a count of steps."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from torchlopt._checks import check_count
+from torchlopt._precision import no_autocast, widen
+from torchlopt._tree import Tree, tree_flatten, tree_flatten_named
+from torchlopt.learned.layout import marked
+from torchlopt.learned.rule import DeclaredRule, Theta, cast, check_needs, rule_name
+from torchlopt.transform.base import Transform
+from torchlopt.transform.schedules import new_counter
+
+State: TypeAlias = dict[str, Tensor]
+
+
+class Marks(NamedTuple):
+    """What a user has said of one tensor."""
+
+    jax_layout: bool
+    embedding: bool
+
+
+class Leaf(NamedTuple):
+    """One tensor at one step, in its working dtype."""
+
+    grad: Tensor
+    param: Tensor
+    state: State
+
+
+class Run(NamedTuple):
+    """What all tensors share at one step. `count` is the number of steps before it."""
+
+    count: Tensor
+    state: State
+    loss: Tensor
+
+
+Stepped: TypeAlias = tuple[Tensor, State]
+
+
+class TensorwiseRule(DeclaredRule):
+    """Its state is `{"count": steps taken, "model": shared state, "tensors": each parameter's state}`.
+
+    A rule that treats tensors one by one writes `_step`; one that couples them writes `_steps`. Both give
+    what is subtracted from the parameter. Tensors with no elements never reach them.
+    """
+
+    def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
+        return {}
+
+    def _init_model(self, theta: Theta, num_steps: Any) -> State:
+        return {}
+
+    def _step(self, theta: Theta, leaf: Leaf, count: Tensor) -> Stepped:
+        raise TypeError(f"{type(self).__name__} defines neither _step nor _steps.")
+
+    def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
+        return [self._step(cast(theta, leaf.param), leaf, run.count) for leaf in leaves], run.state
+
+    def _in_place_step(self, theta: Theta) -> Callable[..., Tree] | None:
+        return None
+
+    def _transform(self, theta: Theta) -> Transform:
+        def init(
+            params: Tree,
+            *,
+            num_steps: int | Tensor | None = None,
+            jax_layout: bool | Collection[str] = False,
+            embedding: bool | Collection[str] = False,
+        ) -> Tree:
+            check_needs(self, num_steps=num_steps)
+            if num_steps is not None and not isinstance(num_steps, Tensor):
+                check_count("num_steps", num_steps)
+            names, leaves, spec = tree_flatten_named(params)
+            leaves = [widen(leaf) for leaf in leaves]
+            marks = zip(marked(names, jax_layout, "jax_layout"), marked(names, embedding, "embedding"), strict=True)
+            own_theta = cast(theta, _widest(leaves))
+            tensors = [
+                self._init_tensor(cast(own_theta, leaf), leaf, Marks(in_jax_order or is_embedding, is_embedding))
+                for leaf, (in_jax_order, is_embedding) in zip(leaves, marks, strict=True)
+            ]
+            model = self._init_model(own_theta, num_steps)
+            return {"count": new_counter(leaves), "model": model, "tensors": spec.unflatten(tensors)}
+
+        def update(
+            grads: Tree, state: Tree, params: Tree = None, *, loss: Tensor | float | None = None
+        ) -> tuple[Tree, Tree]:
+            if params is None:
+                raise ValueError(f"{rule_name(self)} reads the parameters. Call update(grads, state, params).")
+            check_needs(self, loss=loss)
+            with no_autocast(state["count"].device):
+                return self._update(theta, grads, state, params, loss)
+
+        return Transform(init, update, name=rule_name(self), step_=self._in_place_step(theta))
+
+    def _update(self, theta: Theta, grads: Tree, state: Tree, params: Tree, loss: Any) -> tuple[Tree, Tree]:
+        params, spec = tree_flatten(params)
+        params, tensors, model = (
+            [widen(param) for param in params],
+            spec.flatten_up_to(state["tensors"]),
+            state["model"],
+        )
+        updates = [widen(grad).to(param.dtype) for grad, param in zip(spec.flatten_up_to(grads), params, strict=True)]
+        for grad, param in zip(updates, params, strict=True):
+            if grad.shape != param.shape:
+                raise ValueError(
+                    f"A parameter of shape {tuple(param.shape)} has a gradient of shape {tuple(grad.shape)}."
+                )
+        if present := [index for index, param in enumerate(params) if param.numel()]:
+            like = _widest(params)
+            loss = torch.as_tensor(loss if self.needs_loss else 0.0, dtype=like.dtype, device=like.device).reshape(())
+            leaves = [Leaf(updates[index], params[index], tensors[index]) for index in present]
+            stepped, model = self._steps(cast(theta, like), leaves, Run(state["count"], model, loss))
+            for index, (step, own) in zip(present, stepped, strict=True):
+                updates[index], tensors[index] = -step, own
+        return spec.unflatten(updates), {
+            "count": state["count"] + 1,
+            "model": model,
+            "tensors": spec.unflatten(tensors),
+        }
+
+
+def stacked(tensors: list[Tensor], like: Tensor) -> Tensor:
+    """One row for each tensor of a model, whose tensors may differ in dtype and device."""
+    return torch.stack([tensor.to(like.device, like.dtype) for tensor in tensors])
+
+
+def _widest(params: list[Tensor]) -> Tensor:
+    """An empty tensor with the dtype and device for what the parameters share."""
+    dtype = torch.float64 if any(param.dtype == torch.float64 for param in params) else torch.float32
+    return torch.empty(0, dtype=dtype, device=params[0].device if params else None)

@@ -1,0 +1,23 @@
+"""Linear algebra that several rules share."""
+
+import torch
+from torch import Tensor
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """A square root whose derivative at 0 is 0, where the true one would turn a meta-gradient into NaN."""
+    return x.clamp_min(torch.finfo(x.dtype).tiny).sqrt()
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each matrix in the last two axes toward 1.
+
+    Five Newton-Schulz iterations with Muon's coefficients, which end between about 0.7 and 1.2.
+    """
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.mT if tall else matrices
+    x = (x / (safe_sqrt(x.square().sum((-2, -1), keepdim=True)) + 1e-8)).reshape(-1, *x.shape[-2:])
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if tall else x).reshape(matrices.shape)
