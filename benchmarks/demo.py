@@ -1,4 +1,4 @@
-"""Train a network four times wider than any that the weights have seen, beside tuned Adam.
+"""Train a network twice as wide as the one that the weights were meta-trained on, beside tuned Adam.
 
     python benchmarks/demo.py WEIGHTS
 
@@ -46,17 +46,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("weights", type=Path)
     weights = parser.parse_args().weights
-    task = torchlopt.tasks.image_mlp(torchlopt.tasks.load_digits(), hidden_sizes=[128], batch_size=64)
+    task = torchlopt.tasks.image_mlp(torchlopt.tasks.load_digits(), hidden_sizes=[64], batch_size=64)
     learned = loss_curves(task, partial(torchlopt.LearnedOptimizer, weights=weights))
     adam = {lr: loss_curves(task, partial(torch.optim.Adam, lr=lr)) for lr in LEARNING_RATES}
     best = min(adam, key=lambda lr: float(adam[lr].mean()))
-    print(f"A 64-128-10 network on digits: mean training loss over {STEPS} steps and {len(SEEDS)} seeds")
+    print(f"A 64-64-10 network on digits: mean training loss over {STEPS} steps and {len(SEEDS)} seeds")
     for lr, losses in adam.items():
         print(f"  Adam, lr {lr:<7} {losses.mean():.4f}{'  (best)' if lr == best else ''}")
     change = float(learned.mean() / adam[best].mean()) - 1
     print(f"  learned          {learned.mean():.4f}  ({abs(change):.0%} {'lower' if change < 0 else 'higher'})")
     path = weights.with_name("comparison.png")
-    title = f"64-128-10 on digits: mean and range of {len(SEEDS)} seeds"
+    title = f"64-64-10 on digits: mean and range of {len(SEEDS)} seeds"
     plot({f"Adam, best lr {best}": adam[best], "learned": learned}, title, path)
     print(f"Plot: {path}")
 

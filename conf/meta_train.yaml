@@ -9,7 +9,7 @@ defaults:
 # Outer steps.
 steps: 1000
 # The outer optimizer's learning rate.
-lr: 0.01
+lr: 0.003
 
 episodes:
   # Lengths are log-uniform between the two.

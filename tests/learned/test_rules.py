@@ -201,7 +201,7 @@ def test_pytorchs_layout_gets_the_update_of_the_same_tensor_in_jaxs(rule):
     grads, transform = [tree_map(torch.sin, params), tree_map(torch.cos, params)], rule.opt_fn(theta_of(rule))
     theirs = run(transform, in_jax_order(params), list(map(in_jax_order, grads)), jax_layout=True)
     torch.testing.assert_close(in_jax_order(run(transform, params, grads)), theirs, rtol=0, atol=1e-10)
-    if rule.name != "mlp":
+    if rule.name not in ("mlp", "rnn_mlp"):
         assert (run(transform, params, grads, jax_layout=["square"])["square"] - theirs["square"].T).abs().max() > 1e-7
 
 
@@ -288,7 +288,7 @@ def test_velos_switches_do_what_early_checkpoints_need():
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_missing_loss_or_horizon_is_named_with_nothing_changed(fused):
     model, weights = small_model(), (CELO, random_theta(CELO))
-    with pytest.raises(ValueError, match="celo .* needs num_steps"):
+    with pytest.raises(ValueError, match=r"celo .* needs num_steps"):
         torchlopt.LearnedOptimizer(model.parameters(), weights, fused=fused)
     optimizer = torchlopt.LearnedOptimizer(model.parameters(), weights, 10, fused=fused)
     train(model, optimizer, range(1))

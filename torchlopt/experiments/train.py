@@ -42,7 +42,7 @@ def training_losses(
             loss.backward()
             return loss.detach()
 
-        yield optimizer.step(closure)  # type: ignore[call-overload]
+        yield optimizer.step(closure)  # type: ignore[arg-type, misc]
 
 
 @torch.no_grad()

@@ -140,12 +140,12 @@ class _FusedCelo2(FusedStep):
                 passes.sum_squares()
                 passes.accumulate(True)
                 passes.apply(rule._network_shape, prepared["network"], torch.ones_like(prepared["decays"][..., 0]))
-        descent, outputs = rule._descent, iter(operands)
+        descent, outputs = rule._descent, (operand.output for operand in operands if operand.output is not None)
         for _ in leading:
             descent = torch.func.vmap(descent)
         for row, axes in zip(rows, channels, strict=True):
             if axes:
-                matrices = _normalised(orthogonalise(next(outputs).output), (-2, -1))
+                matrices = _normalised(orthogonalise(next(outputs)), (-2, -1))
                 update = matrices.movedim((-2, -1), tuple(axis + len(leading) for axis in axes))
             else:
                 own = {key: self._unflat(value, leading) for key, value in prepared.items()}

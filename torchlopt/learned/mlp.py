@@ -53,7 +53,7 @@ class _TimedMLP(PerElementRule):
 
     def _steer(self, prepared: Theta, situation: Situation) -> Steering:
         # Time is the same at every element, so it joins the first layer's bias.
-        shift = torch.tanh(situation.count / prepared["time_scales"] - 1) @ prepared["time_weights"]
+        shift = torch.tanh(situation.steps_taken / prepared["time_scales"] - 1) @ prepared["time_weights"]
         network, before = prepared["network"], self._features.count * self.hidden_size
         network = network + torch.nn.functional.pad(shift, (before, len(network) - before - self.hidden_size))
         return Steering(network.unsqueeze(0), prepared["gains"], {}, {})

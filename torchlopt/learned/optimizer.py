@@ -84,6 +84,12 @@ class LearnedOptimizer(TransformOptimizer):
                 )
 
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
+        for member in members.values():
+            if hasattr(member.param, "to_local"):
+                raise ValueError(
+                    f"The {member.label} is sharded (a DTensor), and LearnedOptimizer needs whole tensors. "
+                    "Use DistributedDataParallel instead of FSDP2."
+                )
         marks = {mark: [key for key, member in members.items() if member.group[mark]] for mark in self._marks}
         return super()._init_keywords(members) | marks
 

@@ -93,16 +93,16 @@ class RNNMLP(TensorwiseRule):
         return {"from_lstm": message, "loss_moments": message.new_zeros(2), "grad_scale": message.new_full((), 0.01)}
 
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
-        steps_taken = (run.count + 1).to(run.loss.dtype)
-        loss_scores, loss_moments = _standardised(run.loss, run.state["loss_moments"], steps_taken)
-        limit = 10 * run.state["grad_scale"] / (1 - 0.99**steps_taken)
+        step_number = (run.steps_taken + 1).to(run.loss.dtype)
+        loss_scores, loss_moments = _standardised(run.loss, run.state["loss_moments"], step_number)
+        limit = 10 * run.state["grad_scale"] / (1 - 0.99**step_number)
         leaves = [self._accumulated(leaf, limit.to(leaf.grad)) for leaf in leaves]
         mean_square = stacked([leaf.grad.square().mean() for leaf in leaves], run.loss).mean()
         grad_scale = 0.99 * run.state["grad_scale"] + 0.01 * (1e-8 + mean_square).sqrt()
 
         inputs = stacked([_lstm_inputs(leaf, run.state["from_lstm"], loss_scores) for leaf in leaves], run.loss)
         outputs, lstm_states = lstm(theta, inputs, stacked([leaf.state["lstm"] for leaf in leaves], run.loss))
-        time = torch.sin(run.count / (math.pi * time_scales(run.loss)))
+        time = torch.sin(run.steps_taken / (math.pi * time_scales(run.loss)))
         context = torch.cat([time, torch.full_like(time[:1], math.log(len(leaves)) - 1)])
         stepped = []
         for leaf, message, state in zip(leaves, dense(theta, _TO_MLP, outputs), lstm_states, strict=True):
@@ -142,11 +142,11 @@ def _norm(x: Tensor) -> Tensor:
     return safe_sqrt(x.square().sum())
 
 
-def _standardised(loss: Tensor, moments: Tensor, steps_taken: Tensor) -> tuple[Tensor, Tensor]:
+def _standardised(loss: Tensor, moments: Tensor, step_number: Tensor) -> tuple[Tensor, Tensor]:
     """The scores of the loss and of 0, which stands where the original could read a validation loss; and the moments."""
     mean = 0.9 * moments[0] + 0.1 * loss
     variance = 0.9 * moments[1] + 0.1 * (mean - loss).square()
-    debias = 1 / (1 - 0.9**steps_taken + 1e-8)
+    debias = 1 / (1 - 0.9**step_number + 1e-8)
     scores = (torch.stack([loss, torch.zeros_like(loss)]) - debias * mean) / (debias * variance + 1e-8).sqrt()
     return scores.clamp(-5, 5), torch.stack([mean, variance])
 

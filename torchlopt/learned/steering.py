@@ -14,7 +14,7 @@ class Situation(NamedTuple):
     the means and the variances, (2, 4), of the three momenta and the second moment before this step.
     """
 
-    count: Tensor
+    steps_taken: Tensor
     model: State
     loss: Tensor
     controller: State

@@ -33,9 +33,9 @@ class Leaf(NamedTuple):
 
 
 class Run(NamedTuple):
-    """What all tensors share at one step. `count` is the number of steps before it."""
+    """What all tensors share at one step."""
 
-    count: Tensor
+    steps_taken: Tensor
     state: State
     loss: Tensor
 
@@ -60,7 +60,7 @@ class TensorwiseRule(DeclaredRule):
         raise TypeError(f"{type(self).__name__} defines neither _step nor _steps.")
 
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
-        return [self._step(cast(theta, leaf.param), leaf, run.count) for leaf in leaves], run.state
+        return [self._step(cast(theta, leaf.param), leaf, run.steps_taken) for leaf in leaves], run.state
 
     def _in_place_step(self, theta: Theta) -> Callable[..., Tree] | None:
         return None
@@ -114,8 +114,8 @@ class TensorwiseRule(DeclaredRule):
         if present := [index for index, param in enumerate(params) if param.numel()]:
             like = _widest(params)
             loss = torch.as_tensor(loss if self.needs_loss else 0.0, dtype=like.dtype, device=like.device).reshape(())
-            leaves = [Leaf(updates[index], params[index], tensors[index]) for index in present]
-            stepped, model = self._steps(cast(theta, like), leaves, Run(state["count"], model, loss))
+            leaves = [Leaf(updates[index], params[index], _like(tensors[index], params[index])) for index in present]
+            stepped, model = self._steps(cast(theta, like), leaves, Run(state["count"], _like(model, like), loss))
             for index, (step, own) in zip(present, stepped, strict=True):
                 updates[index], tensors[index] = -step, own
         return spec.unflatten(updates), {
@@ -128,6 +128,11 @@ class TensorwiseRule(DeclaredRule):
 def stacked(tensors: list[Tensor], like: Tensor) -> Tensor:
     """One row for each tensor of a model, whose tensors may differ in dtype and device."""
     return torch.stack([tensor.to(like.device, like.dtype) for tensor in tensors])
+
+
+def _like(state: State, param: Tensor) -> State:
+    """Follow a model that was converted to another dtype."""
+    return {name: value.to(param.dtype) if value.is_floating_point() else value for name, value in state.items()}
 
 
 def _widest(params: list[Tensor]) -> Tensor:

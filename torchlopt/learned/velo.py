@@ -67,8 +67,8 @@ class _Steered(PerElementRule):
     def _weights(self) -> dict[str, Weight]:
         size, stored, width = self.lstm_hidden_size, self.param_inits, self.ff_hidden_size
         weights = lstm_weights(size, size)
-        for layer in ("linear", "linear_1", "linear_2"):
-            weights |= dense_weights(f"rnn_params/{layer}", self._controller_inputs, size)
+        for name in ("linear", "linear_1", "linear_2"):
+            weights |= dense_weights(f"rnn_params/{name}", self._controller_inputs, size)
         weights |= dense_weights("rnn_params/rnn_to_controls", size, stored) | dense_weights(
             "rnn_params/step_size", size, 1
         )
@@ -101,7 +101,7 @@ class _Steered(PerElementRule):
 
     def _course(self, prepared: Theta, situation: Situation) -> tuple[Tensor, State]:
         """Nine features of progress and nine of the loss, and the model's next state."""
-        count, model, loss = situation.count, situation.model, situation.loss
+        count, model, loss = situation.steps_taken, situation.model, situation.loss
         progress = torch.tanh(10 * (count / model["num_steps"] - prepared["milestones"]))
         longest = 0.0 if self.use_bugged_loss_features else model["num_steps"].log() - math.log(10)
         rates = -0.1 * torch.exp(-longest * prepared["ninths"])

@@ -35,22 +35,23 @@ class _Unroll:
     ) -> None:
         self._step, self._weights, self._start = step, weights, start
         self._seed, self._datas, self._first_scored = seed, datas, first_scored
-        self._thetas = _as_inputs(copied(repeated(weights.theta, step.num_tasks)))
+        self._thetas = tree_map(Tensor.requires_grad_, copied(repeated(weights.theta, step.num_tasks)))
 
     def run(self, length: int, recompute_every: int | None) -> tuple[SlotEstimates, Tree, list[TruncatedUnrollOut]]:
         """Keep the graph of one segment at a time: store the states between segments, and go back over them."""
         stride = recompute_every or length
         segments = [range(first, min(first + stride, length)) for first in range(0, length, stride)]
         starts: list[Tree] = [None]
-        with torch.no_grad():
+        with torch.enable_grad():
+            # Under autograd, to learn which parts of the state depend on theta.
             for segment in segments[:-1]:
-                starts.append(self._forward(starts[-1], segment)[0])
+                starts.append(tree_map(_cut_from_graph, self._forward(starts[-1], segment)[0]))
         grads = [torch.zeros_like(leaf) for leaf in tree_leaves(self._thetas)]
         outs: list[TruncatedUnrollOut] = []
         final, cotangents = None, None
         for segment in reversed(segments):
             with torch.enable_grad():
-                start = _as_inputs(starts.pop())
+                start = starts.pop()
                 end, segment_outs = self._forward(start, segment)
                 objective = sum(
                     counted(out)[0].sum() for out in segment_outs[max(0, self._first_scored - segment[0]) :]
@@ -74,7 +75,7 @@ class _Unroll:
         self, objective: Any, start: Tree, end: Tree, cotangents: Sequence[Tensor | None] | None, grads: list[Tensor]
     ) -> list[Tensor | None]:
         """Add this segment's share to `grads`, and return the cotangents of the state that it started from."""
-        pairs = [(objective, None)] if _has_graph(objective) else []
+        pairs: list[tuple[Tensor, Any]] = [(objective, None)] if _has_graph(objective) else []
         if cotangents is not None:
             pairs += [
                 (x, c) for x, c in zip(tree_leaves(end), cotangents, strict=True) if c is not None and _has_graph(x)
@@ -94,8 +95,8 @@ def _has_graph(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _as_inputs(tree: Tree) -> Tree:
-    return tree_map(lambda x: x.detach().requires_grad_() if x is not None and x.is_floating_point() else x, tree)
+def _cut_from_graph(value: Any) -> Any:
+    return value.detach().requires_grad_() if _has_graph(value) else value
 
 
 def _check_recompute(recompute_every: int | None) -> int | None:

@@ -232,7 +232,8 @@ class TransformOptimizer(torch.optim.Optimizer):
     def _restore(self, state_dict: dict[str, Any]) -> SplitState:
         """Check `state_dict` against a fresh state, and copy it to that state's dtypes and devices."""
         check_saved_groups(state_dict, self.param_groups, self._transform.name)
-        groups, saved_by_param = [], {}
+        groups = []
+        saved_by_param: dict[Tensor, Entries | None] = {}
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             self._check_group(saved)
             groups.append({**group, **saved, "params": group["params"]})

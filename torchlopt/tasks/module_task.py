@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -56,6 +55,7 @@ class ModuleTask(Task):
             raise ValueError(f"{type(self._template).__name__} has no parameter that requires a gradient.")
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self._template.modules())
         self._buffer_names = frozenset(name for name, _ in self._template.named_buffers())
+        self._places = _places(self._template)
         self.name = name or type(self._template).__name__
 
     def make_module(self, key: Generator) -> nn.Module:
@@ -89,24 +89,44 @@ class ModuleTask(Task):
     def loss_with_state(self, params: Tree, state: Tree, key: Generator, data: Any) -> tuple[Tensor, Tree]:
         """The loss, and the buffers after this batch. `state` itself is not changed."""
         x, y = data
-        # BatchNorm writes to its buffers, and functional_call stores a reassigned buffer in this dict.
-        tensors = {
-            name: value.clone() if name in self._buffer_names else value for name, value in state.items()
-        } | params
         device = next(iter(params.values())).device
         if device.type not in (key.device.type, "meta"):
             key = stream(draw_seed(key), device=device)
-        with ExitStack() as contexts:
-            contexts.enter_context(drawing_from(key))
-            if self._is_recurrent:
-                # Their fused kernels have neither a vmap rule nor a second derivative.
-                contexts.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
-                contexts.enter_context(torch.backends.cudnn.flags(enabled=False))
-            output = torch.func.functional_call(self._template, tensors, (x,))
-        return self.loss_fn(output, y), {name: tensors[name].detach() for name in state}
+
+        def forward() -> tuple[Tensor, Tree]:
+            # BatchNorm writes to its buffers, and functional_call stores a reassigned buffer in its dict.
+            tensors = {name: value.clone() if name in self._buffer_names else value for name, value in state.items()}
+            tensors |= params
+            placed = {place: tensors[name] for place, name in self._places.items()}
+            output = torch.func.functional_call(self._template, placed, (x,), tie_weights=False)
+            return self.loss_fn(output, y), {name: placed[name].detach() for name in state}
+
+        with drawing_from(key):
+            return _decomposed(forward) if self._is_recurrent else forward()
 
     def normalizer(self, loss: Tensor) -> Tensor:
         """Apply `max_loss`."""
         if self._max_loss is None:
             return loss
         return torch.where(loss.abs() < math.inf, loss, self._max_loss).clamp_max(self._max_loss)
+
+
+def _places(module: nn.Module) -> dict[str, str]:
+    """For each attribute that holds a tensor, that tensor's own name.
+
+    functional_call's own tying visits a submodule that is registered twice two times, and fails to restore it.
+    """
+    names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    return {
+        place: names[id(tensor)]
+        for prefix, owner in module.named_modules()
+        for members in (owner.named_parameters, owner.named_buffers)
+        for place, tensor in members(prefix, recurse=False, remove_duplicate=False)
+    }
+
+
+def _decomposed(forward: Callable[[], Tree]) -> Tree:
+    """Run recurrent layers as their cells' operations. Their fused forms have no vmap rule and no second derivative."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags(enabled=False):
+        # vmap sees the cells only from outside a level of differentiation, so open one that differentiates nothing.
+        return torch.func.vjp(lambda nothing: (nothing, forward()), torch.zeros(()), has_aux=True)[2]

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the tests and figures were made with.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: install demo test test-slow lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml setup.py $(wildcard torchlopt/learned/kernels/csrc/*)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: install
+	rm -rf outputs/demo
+	$(BIN)/torchlopt meta-train estimator=es_single steps=1500 evaluation.every=500 out=outputs/demo
+	$(BIN)/python benchmarks/demo.py outputs/demo/best.safetensors
+
+test: install
+	$(BIN)/pytest
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,135 @@
+import json
+import os
+import re
+from pathlib import Path
+
+import hydra
+import pytest
+import torch
+from omegaconf import OmegaConf
+from safetensors.torch import load_file
+
+from tests.helpers import ROOT, assert_same, random_theta
+from tests.learned.test_files import flax_tree, write
+from torchlopt import learned
+from torchlopt.learned.rule import RULES
+
+TINY = "meta-train rule.hidden_size=4 episodes.max_length=6 episodes.num_tasks=2 estimator.trunc_length=2 outer_optimizer=adam"
+
+
+def test_meta_train_then_train_with_its_weights(command, scalars, capsys):
+    command(f"{TINY} steps=4 log_every=2 evaluation.every=2 out=meta")
+    logged = scalars("meta")
+    assert (len(logged["held_out/mlp"]), logged["total_inner_steps"]) == (3, [16, 32])
+    assert {"digits_mlp_32/mean_loss", "adafac_mlp/grad_norm", "nonfinite_fraction"} <= logged.keys()
+    assert learned.load("meta/best.safetensors")[0].hidden_size == 4
+    command("train optimizer=learned optimizer.weights=meta steps=7 log_every=5 out=run")
+    losses = json.loads(Path("run/result.json").read_text())["losses"]
+    assert scalars("run")["train/loss"] == pytest.approx([sum(losses[:5]) / 5, sum(losses[5:]) / 2])
+    assert "7/7" in capsys.readouterr().err
+
+
+def test_a_sweep_trains_each_job_and_repeats_with_its_seed(command):
+    command("train -m seed=0,0,1 optimizer.lr=0.02 steps=60 out=sweep")
+    results = [json.loads(Path(f"sweep/{job}/result.json").read_text()) for job in range(3)]
+    assert results[0]["losses"] == results[1]["losses"] != results[2]["losses"]
+    assert results[0]["valid_loss"] < 0.5
+
+
+def test_a_run_resumes_to_the_same_bits_and_refuses_another_config(command):
+    for folder, steps in [("whole", 5), ("parts", 2), ("parts", 5)]:
+        command(f"{TINY} steps={steps} out={folder}")
+    assert_same(load_file("parts/checkpoint.safetensors"), load_file("whole/checkpoint.safetensors"))
+    before = {path: path.read_bytes() for path in Path("parts").iterdir()}
+    with pytest.raises(SystemExit, match=r"estimator\.std was 0\.01 and is now 0\.5"):
+        command(f"{TINY} steps=9 estimator.std=0.5 out=parts")
+    assert {path: path.read_bytes() for path in Path("parts").iterdir()} == before
+
+
+def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(command, monkeypatch):
+    command(f"{TINY} steps=2 out=run")
+    before, fsync = Path("run/checkpoint.safetensors").read_bytes(), os.fsync
+
+    def fail_on_the_checkpoint(descriptor):
+        if os.fstat(descriptor).st_size > len(before) / 2:
+            raise OSError(28, "No space left on device")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fail_on_the_checkpoint)
+    with pytest.raises(SystemExit, match=r"Stopped at step 4.*No space left"):
+        command(f"{TINY} steps=4 out=run")
+    assert Path("run/checkpoint.safetensors").read_bytes() == before
+    assert not list(Path("run").glob(".*"))
+
+
+def test_a_users_own_task_joins_by_target(command, scalars):
+    Path("my_problem.py").write_text("from tests.meta.problems import regression as make\n")
+    Path("mine/tasks").mkdir(parents=True)
+    Path("mine/tasks/own.yaml").write_text("train:\n  first: {_target_: my_problem.make, name: mine}\n")
+    command(f"{TINY} steps=1 tasks=own episodes.reparam=tensor out=run --config-dir mine")
+    assert "reparam_mine/mean_loss" in scalars("run")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train stepz=3", "no config key 'stepz'"),
+        ("train +stepz=3", "no config key 'stepz'"),
+        ("train optimizer.lrr=3", "no config key 'optimizer.lrr'"),
+        ("train +optimizer.lrr=3", "unexpected keyword argument 'lrr'"),
+        ("train steps=many", "steps must be an integer .* got 'many'"),
+        ("train device=tpu", "device=tpu cannot be used"),
+        ("train optimizer=learned", "optimizer.weights has no value"),
+        ("train optimizer=learned optimizer.weights=none.safetensors", "none.safetensors does not exist"),
+        ("train task=fashion_mlp task.data.folder=nowhere", "apt-get install dataset-fashion-mnist"),
+        ("meta-train rule=lion", "(?s)Could not find 'rule/lion'.*adafac_mlp"),
+        ("meta-train +episodes.length=3", "no config key 'episodes.length'"),
+        ("meta-train rule.hidden_size=0", "hidden_size must be an integer from 1"),
+        ("meta-train episodes.min_length=500", "max_length must be an integer of at least 500"),
+        ("convert none.state new.safetensors", "none.state does not exist"),
+        ("fly", "no command 'fly'"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_writes_nothing(command, line, message, capsys):
+    with pytest.raises(SystemExit, match=message):
+        command(line)
+    assert not [path for path in Path().rglob("*") if path.is_file()]
+    assert capsys.readouterr().err == ""
+
+
+def test_convert_keeps_the_settings_that_it_is_given_and_overwrites_nothing(command):
+    theta = random_theta(learned.Celo(4))
+    write(Path("theta.state"), flax_tree(theta))
+    command("convert theta.state celo.safetensors --set step_mult=1e-2 --set use_bugged_loss_features=True")
+    assert_same(
+        learned.load("celo.safetensors"), (learned.Celo(4, step_mult=0.01, use_bugged_loss_features=True), theta)
+    )
+    with pytest.raises(SystemExit, match="add --force"):
+        command("convert theta.state celo.safetensors")
+
+
+def test_every_rule_has_a_config():
+    built = {
+        path.stem: hydra.utils.instantiate(OmegaConf.load(path)).name for path in (ROOT / "conf/rule").glob("*.yaml")
+    }
+    assert built == {name: name for name, rule in RULES.items() if rule.__module__.startswith("torchlopt.")}
+
+
+def test_help_lists_the_choices(command, capsys):
+    with pytest.raises(SystemExit):
+        command("meta-train --help")
+    assert re.search(r"estimator: es_single, full_es.*trunc_length: 10", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line", re.findall(r"^torchlopt (meta-train \$short .*)$", (ROOT / "docs/commands.md").read_text(), re.M)
+)
+def test_each_documented_command_lowers_the_held_out_loss(command, scalars, line):
+    short = re.search(r'^short="(.*)"$', (ROOT / "docs/commands.md").read_text(), re.M)[1]
+    before = torch.get_rng_state()
+    command(line.replace("$short", short) + " out=run")
+    first, *_, last = scalars("run")["held_out/mlp"]
+    print(f"\nRESULT {line}: {first:.3f} -> {last:.3f}")
+    assert last < 0.95 * first
+    assert_same(torch.get_rng_state(), before)
