@@ -65,7 +65,7 @@ def against_jax() -> None:
     for library in ("torchlopt", "jax"):
         print(
             f"import {library}: {seconds(lambda: subprocess.run([sys.executable, '-c', f'import {library}'], check=True)):.1f} s"
-        )  # noqa: B023
+        )
     print(
         f"PES, {PAIRS} pairs, windows of {WINDOW}, batch {BATCH_SIZE}, {torch.get_num_threads()} threads, jax {jax_pes.jax.__version__}"
     )

@@ -1,3 +1,4 @@
+import shlex
 import sys
 
 import pytest
@@ -13,7 +14,7 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(line):
-        monkeypatch.setattr(sys, "argv", ["torchlopt", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["torchlopt", *shlex.split(line)])
         cli.main()
 
     return run

@@ -15,6 +15,7 @@ import hydra
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException, HydraException, InstantiationException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -26,6 +27,8 @@ from torchlopt.experiments.errors import RunError
 def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
     """Call `run(config, output folder)` for the command line's config, or for each of a sweep's."""
 
+    failures: list[RunError] = []
+
     def job(config: DictConfig) -> None:
         folder = Path(HydraConfig.get().runtime.output_dir)
         try:
@@ -33,11 +36,14 @@ def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
                 _check_keys(config, config_name)
                 _apply_shared_settings(config)
             run(config, folder)
-        except RunError:
+        except RunError as error:
             # Hydra made the folder before the config could be checked.
             with suppress(OSError):
                 folder.rmdir()
-            raise
+            if HydraConfig.get().mode is RunMode.MULTIRUN:
+                raise
+            # Raised through Hydra, it would gain a line that helps only in a sweep.
+            failures.append(error)
 
     # The user's own _target_ modules lie here.
     sys.path.append(str(Path.cwd()))
@@ -48,6 +54,8 @@ def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
             hydra.main("pkg://torchlopt.conf", config_name, version_base="1.3")(job)()
     except (CompactHydraException, HydraException, OmegaConfBaseException) as error:
         raise RunError(_config_fault(error)) from None
+    if failures:
+        raise failures[0]
 
 
 @contextmanager

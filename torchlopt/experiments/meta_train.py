@@ -41,12 +41,13 @@ def _run(config: DictConfig, folder: Path) -> None:
                 record_config(config, folder)
                 for leftover in folder.glob(".*.partial"):
                     leftover.unlink()
-                run.writer = stack.enter_context(SummaryWriter(str(folder), purge_step=run.step + 1))
+                run.writer = stack.enter_context(SummaryWriter(str(folder), purge_step=run.step + 1 if run.step else 0))
         bar = stack.enter_context(
             tqdm(total=config.steps, initial=run.step, desc="meta-train", disable=not (config.progress and is_main))
         )
         received_signal, stopped_by = stack.enter_context(deferred_signals(device)), 0
         try:
+            run.evaluate_start()
             while run.step < config.steps and not stopped_by:
                 run.advance()
                 stopped_by, is_last = received_signal(), run.step == config.steps
@@ -61,9 +62,8 @@ def _run(config: DictConfig, folder: Path) -> None:
         except OSError as error:
             raise RunError(f"Stopped at step {run.step}: {error}. Mend that and run again, to resume.") from None
     if is_main:
-        print(
-            f"{'Stopped' if stopped_by else 'Finished'} at step {run.step}. Weights: {folder / 'weights.safetensors'}"
-        )
+        scores = "".join(f", {name.replace('_', '-')} {value}" for name, value in run.status.items())
+        print(f"{'Stopped' if stopped_by else 'Finished'} at step {run.step}{scores}. Saved in {folder}")
     if stopped_by:
         sys.exit(128 + stopped_by)
 
@@ -115,6 +115,11 @@ class _Run:
         self._unlogged.append({name.replace("none||", "mean||"): value for name, value in metrics.items()})
         if logs or self.step == self._config.steps:
             self._log()
+
+    def evaluate_start(self) -> None:
+        """Score the first weights, so that a run that only makes them worse does not replace the best."""
+        if self._now.best_score is None:
+            self.evaluate()
 
     def evaluate(self) -> None:
         if self.writer is None or not self._held_out:
