@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -63,12 +64,10 @@ def against_jax() -> None:
 
     theta = RULE.init(torch.Generator().manual_seed(0))
     for library in ("torchlopt", "jax"):
-        print(
-            f"import {library}: {seconds(lambda: subprocess.run([sys.executable, '-c', f'import {library}'], check=True)):.1f} s"
-        )
-    print(
-        f"PES, {PAIRS} pairs, windows of {WINDOW}, batch {BATCH_SIZE}, {torch.get_num_threads()} threads, jax {jax_pes.jax.__version__}"
-    )
+        start_python = partial(subprocess.run, [sys.executable, "-c", f"import {library}"], check=True)
+        print(f"import {library}: {seconds(start_python):.1f} s")
+    print(f"PES, {PAIRS} pairs, windows of {WINDOW}, batch {BATCH_SIZE}")
+    print(f"{torch.get_num_threads()} threads, torch {torch.__version__}, jax {jax_pes.jax.__version__}")
     for data, width, rounds in ((tasks.load_digits(), 32, 15), (tasks.load_fashion_mnist(), 128, 2)):
         task = tasks.image_mlp(data, [width], BATCH_SIZE)
         params = [value.t().numpy() for value in task.init(torch.Generator()).values()]
@@ -95,9 +94,8 @@ def against_jax() -> None:
         print(f"\n{task.name:16}{'ms/inner step':>15}{'x ours':>8}{'set-up and compile, s':>23}")
         for name, median in medians.items():
             label = name if name == "torchlopt" else f"JAX, {name}"
-            print(
-                f"{label:16}{1e3 * median / WINDOW:15.2f}{median / medians['torchlopt']:8.1f}{first[name] - median:23.1f}"
-            )
+            ratio = median / medians["torchlopt"]
+            print(f"{label:16}{1e3 * median / WINDOW:15.2f}{ratio:8.1f}{first[name] - median:23.1f}")
 
 
 def peak_megabytes(estimator: str, steps: int) -> float:

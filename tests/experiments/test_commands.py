@@ -14,7 +14,8 @@ from tests.learned.test_files import flax_tree, write
 from torchlopt import learned
 from torchlopt.learned.rule import RULES
 
-TINY = "meta-train rule.hidden_size=4 episodes.max_length=6 episodes.num_tasks=2 estimator.trunc_length=2 outer_optimizer=adam"
+TINY = "meta-train rule.hidden_size=4 episodes.max_length=6 episodes.num_tasks=2 "
+TINY += "estimator.trunc_length=2 outer_optimizer=adam"
 
 
 def test_meta_train_then_train_with_its_weights(command, scalars, capsys):

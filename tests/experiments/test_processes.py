@@ -16,7 +16,8 @@ from tests.helpers import assert_same
 pytestmark = pytest.mark.slow
 
 STEPS = 60
-SETTINGS = f"""meta-train estimator=es_single estimator.trunc_length=2 rule.hidden_size=4 episodes.max_length=6 episodes.num_tasks=2
+SETTINGS = f"""meta-train estimator=es_single estimator.trunc_length=2 rule.hidden_size=4 episodes.max_length=6
+    episodes.num_tasks=2
     repeats=2 steps={STEPS} checkpoint_every=2 evaluation.every=10 threads=1 progress=false""".split()
 # Dies by SIGKILL, once, in the rank and at the call that the environment names.
 SABOTEUR = """

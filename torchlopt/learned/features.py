@@ -87,7 +87,8 @@ class Features:
         """Step the accumulators, and return the inputs, not yet normalised, with them."""
         if state["momentum"].shape[1:] != param.shape:
             raise ValueError(
-                f"The state does not belong to a parameter of shape {tuple(param.shape)}. Call init with these parameters."
+                f"The state does not belong to a parameter of shape {tuple(param.shape)}. "
+                "Call init with these parameters."
             )
         g, p = grad.unsqueeze(0), param.unsqueeze(0)
         if self.kind is Kind.MOMENTA:

@@ -143,7 +143,7 @@ def _norm(x: Tensor) -> Tensor:
 
 
 def _standardised(loss: Tensor, moments: Tensor, step_number: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores of the loss and of 0, which stands where the original could read a validation loss; and the moments."""
+    """The scores of the loss and of 0, which stands in for the original's validation loss; and the moments."""
     mean = 0.9 * moments[0] + 0.1 * loss
     variance = 0.9 * moments[1] + 0.1 * (mean - loss).square()
     debias = 1 / (1 - 0.9**step_number + 1e-8)

@@ -71,7 +71,8 @@ class BatchedTask:
             scores = self._looped(*arguments)
         self._can_batch = False
         warnings.warn(
-            f"vmap cannot batch the task {self._family.name}, so it runs in a loop, which is slower. The cause: {cause}",
+            f"vmap cannot batch the task {self._family.name}, so it runs in a loop, which is slower. "
+            f"The cause: {cause}",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -140,7 +140,8 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
     def _check_never_ends(self, estimator: str) -> None:
         if not isinstance(self.trunc_sched, NeverEndingTruncationSchedule):
             raise ValueError(
-                f"{estimator} draws the episodes' lengths itself, but its step has a {type(self.trunc_sched).__name__}. "
+                f"{estimator} draws the episodes' lengths itself, "
+                f"but its step has a {type(self.trunc_sched).__name__}. "
                 "Give the step a NeverEndingTruncationSchedule()."
             )
 

@@ -46,7 +46,10 @@ class ConstantTruncationSchedule(TruncationSchedule):
 
 
 class LogUniformLengthSchedule(TruncationSchedule):
-    """Lengths of `floor(exp(U(ln min_length, ln max_length)))`. Either bound may be a function of the outer iteration."""
+    """Lengths of `floor(exp(U(ln min_length, ln max_length)))`.
+
+    Either bound may be a function of the outer iteration.
+    """
 
     def __init__(self, min_length: int | Callable[[int], int], max_length: int | Callable[[int], int]) -> None:
         self.min_length, self.max_length = min_length, max_length

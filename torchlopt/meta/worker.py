@@ -71,7 +71,8 @@ def check_estimators(estimators: Sequence[GradientEstimator], states: Sequence[A
     """Refuse lists that are empty or unequal."""
     if not estimators or len(estimators) != len(states):
         raise ValueError(
-            f"Got {len(estimators)} estimators and {len(states)} states. Pass at least one estimator, and a state for each."
+            f"Got {len(estimators)} estimators and {len(states)} states. "
+            "Pass at least one estimator, and a state for each."
         )
 
 

@@ -1,7 +1,6 @@
 """`TransformOptimizer`: any transform as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Iterable
-from numbers import Real
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch.optim.optimizer import ParamsT
 
 from torchlopt._checks import check_count
 from torchlopt._precision import check_supported, no_autocast, widen, working_dtype
+from torchlopt.optim.entries import copied, moved, state_difference, unaliased
 from torchlopt.optim.groups import FORMAT_VERSION, Member, check_saved_groups, check_settings, members_of
 from torchlopt.optim.layout import Entries, SplitState, StateLayout, difference
+from torchlopt.optim.loss import is_scalar, scalar_loss
 from torchlopt.transform.base import Transform, apply_update_, check_transform
 
 
@@ -60,7 +61,7 @@ class TransformOptimizer(torch.optim.Optimizer):
 
     def observe_loss(self, loss: Tensor | float) -> None:
         """Hand over the loss for the next step. It takes the place of a closure's, and `step(loss=)` of both."""
-        self._observed["loss"] = _scalar_loss(loss)
+        self._observed["loss"] = scalar_loss(loss)
 
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:
         """Take one step.
@@ -117,8 +118,8 @@ class TransformOptimizer(torch.optim.Optimizer):
         members = members_of(self.param_groups)
         grads = {key: grad for key, member in members.items() if (grad := member.param.grad) is not None}
         if loss is None:
-            loss = self._observed.get("loss", closure_result if _is_scalar(closure_result) else None)
-        extra = {} if loss is None else {"loss": _scalar_loss(loss)}
+            loss = self._observed.get("loss", closure_result if is_scalar(closure_result) else None)
+        extra = {} if loss is None else {"loss": scalar_loss(loss)}
         if grads:
             for key, grad in grads.items():
                 _check_gradient(grad, members[key])
@@ -154,7 +155,7 @@ class TransformOptimizer(torch.optim.Optimizer):
         weight_decay = {key: float(members[key].group["weight_decay"]) for key in grads}
         device = next(iter(params.values())).device
         before = SplitState(
-            _moved(parts.shared, device), {key: _moved(parts.own[key], param.device) for key, param in params.items()}
+            moved(parts.shared, device), {key: moved(parts.own[key], param.device) for key, param in params.items()}
         )
         state = layout.join(before)
         step_ = self._transform.step_
@@ -166,7 +167,7 @@ class TransformOptimizer(torch.optim.Optimizer):
         else:
             wide_grads, wide_params = ({key: widen(t.detach()) for key, t in side.items()} for side in (grads, params))
             updates, state = self._transform.update(wide_grads, state, wide_params, **extra)
-            after = _unaliased(layout.split(state, params), [*params.values(), *grads.values()])
+            after = unaliased(layout.split(state, params), [*params.values(), *grads.values()])
             self._check_result(updates, params, after, before, members)
             for key, param in params.items():
                 apply_update_(param, updates[key], lr[key], weight_decay[key])
@@ -177,7 +178,7 @@ class TransformOptimizer(torch.optim.Optimizer):
     ) -> None:
         if problem := difference(updates, params):
             raise ValueError(f"The update of {self._transform.name} {problem}. Return one update per parameter.")
-        if problem := _state_difference(after, before, members):
+        if problem := state_difference(after, before, members):
             raise ValueError(f"After the update of {self._transform.name}, {problem}. Give it its final form in init.")
 
     def _complete_state(self, members: dict[str, Member]) -> tuple[StateLayout, SplitState]:
@@ -203,7 +204,7 @@ class TransformOptimizer(torch.optim.Optimizer):
         params = {key: widen(member.param.detach()) for key, member in members.items()}
         state = self._transform.init(params, **self._init_keywords(members))
         layout = StateLayout(state, params)
-        return layout, _unaliased(layout.split(state, params), params.values())
+        return layout, unaliased(layout.split(state, params), params.values())
 
     def _check_separable(self, shared: Entries, members: dict[str, Member]) -> None:
         """Parameters can sit out only if the shared state would look the same without them."""
@@ -235,8 +236,9 @@ class TransformOptimizer(torch.optim.Optimizer):
         groups = []
         saved_by_param: dict[Tensor, Entries | None] = {}
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
-            self._check_group(saved)
             groups.append({**group, **saved, "params": group["params"]})
+            # A schedule that ends at 0 may have rounded to just below it.
+            self._check_group(groups[-1] | {"lr": abs(groups[-1]["lr"])})
             saved_by_param.update(zip(group["params"], map(state_dict["state"].get, saved["params"]), strict=True))
         members = members_of(groups)
         own = {key: entries for key, member in members.items() if (entries := saved_by_param[member.param]) is not None}
@@ -246,11 +248,11 @@ class TransformOptimizer(torch.optim.Optimizer):
         _, fresh = self._initial_state({key: members[key] for key in own})
         # Merely looking up `optimizer.state[p]` leaves an empty entry behind.
         saved_parts = SplitState(saved_parts.shared or fresh.shared, {key: own[key] or fresh.own[key] for key in own})
-        if problem := _state_difference(saved_parts, fresh, members):
+        if problem := state_difference(saved_parts, fresh, members):
             raise ValueError(f"This state dict belongs to another model or rule: {problem}.")
         return SplitState(
-            _copied(saved_parts.shared, fresh.shared),
-            {key: _copied(entries, fresh.own[key]) for key, entries in saved_parts.own.items()},
+            copied(saved_parts.shared, fresh.shared),
+            {key: copied(entries, fresh.own[key]) for key, entries in saved_parts.own.items()},
         )
 
 
@@ -259,51 +261,3 @@ def _check_gradient(grad: Tensor, member: Member) -> None:
         working_dtype(grad)
     except ValueError:
         check_supported(grad, f"The gradient of {member.label}")
-
-
-def _state_difference(found: SplitState, expected: SplitState, members: dict[str, Member]) -> str | None:
-    for key, entries in found.own.items():
-        if problem := difference(entries, expected.own[key]):
-            return f"the state of {members[key].label} {problem}"
-    problem = difference(found.shared, expected.shared)
-    return problem and f"the shared state {problem}"
-
-
-def _is_scalar(value: Any) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
-
-
-def _scalar_loss(loss: Any) -> Tensor:
-    if not _is_scalar(loss):
-        found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-        raise ValueError(f"loss must be one number, got {found}. Pass the mean over the batch.")
-    return (
-        widen(loss.detach()).reshape(()).clone()
-        if isinstance(loss, Tensor)
-        else torch.tensor(loss, dtype=torch.float64)
-    )
-
-
-def _moved(entries: Entries, device: torch.device) -> Entries:
-    """Follow a model that moved to another device."""
-    return {
-        name: value.to(device) if isinstance(value, Tensor) and value.device != device else value
-        for name, value in entries.items()
-    }
-
-
-def _copied(saved: Entries, fresh: Entries) -> Entries:
-    return {
-        name: torch.empty_like(like).copy_(saved[name]) if isinstance(like, Tensor) else saved[name]
-        for name, like in fresh.items()
-    }
-
-
-def _unaliased(parts: SplitState, live: Iterable[Tensor]) -> SplitState:
-    """Copy state that is a view of a parameter or gradient. A pure rule may keep those, but the loop overwrites them."""
-    storages = {tensor.untyped_storage()._cdata for tensor in live}
-    for entries in (parts.shared, *parts.own.values()):
-        for name, value in entries.items():
-            if isinstance(value, Tensor) and value.untyped_storage()._cdata in storages:
-                entries[name] = value.clone()
-    return parts

@@ -67,7 +67,8 @@ class DatasetBatches:
             or not hasattr(dataset, "__getitem__")
         ):
             raise TypeError(
-                f"The data must be tensors (x, y) or a Dataset with a length and an index, got {type(dataset).__name__}. "
+                f"The data must be tensors (x, y) or a Dataset with a length and an index, "
+                f"got {type(dataset).__name__}. "
                 "For a DataLoader, pass its .dataset."
             )
         if len(dataset) == 0:

@@ -16,7 +16,7 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def read_idx(path: Path, rank: int) -> Tensor:
-    """The uint8 array in a plain or gzipped file. The content decides which, since browsers unpack and keep the name."""
+    """The uint8 array in a plain or gzipped file. The content decides, since browsers unpack and keep the name."""
     with naming(path), path.open("rb") as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         try:

@@ -129,4 +129,4 @@ def _decomposed(forward: Callable[[], Tree]) -> Tree:
     """Run recurrent layers as their cells' operations. Their fused forms have no vmap rule and no second derivative."""
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags(enabled=False):
         # vmap sees the cells only from outside a level of differentiation, so open one that differentiates nothing.
-        return torch.func.vjp(lambda nothing: (nothing, forward()), torch.zeros(()), has_aux=True)[2]
+        return torch.func.vjp(lambda nothing: (nothing, forward()), torch.zeros(()), has_aux=True)[-1]

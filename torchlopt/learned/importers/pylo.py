@@ -1,4 +1,4 @@
-"""PyLO's safetensors, renamed and transposed to the keys of the JAX originals. The shapes make its config.json needless."""
+"""PyLO's safetensors, renamed and transposed to the JAX originals' keys. The shapes make its config.json needless."""
 
 import re
 from typing import Any
