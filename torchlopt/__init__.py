@@ -1,6 +1,6 @@
 """Learned optimizers and their meta-training for PyTorch."""
 
-from torchlopt import learned, meta, tasks
+from torchlopt import accumulate, learned, meta, tasks
 from torchlopt.learned.optimizer import LearnedOptimizer
 from torchlopt.optim import TransformOptimizer
 from torchlopt.transform import (
@@ -21,6 +21,7 @@ __all__ = [
     "LearnedOptimizer",
     "Transform",
     "TransformOptimizer",
+    "accumulate",
     "adam",
     "add_decayed_weights",
     "apply_updates",

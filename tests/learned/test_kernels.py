@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -13,12 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchlopt
-from tests.helpers import FUSED_RULES, ROOT, assert_same, randn, random_theta, rule_id, seeded, small_model, train
+from tests.helpers import FUSED_RULES, ROOT, assert_same, randn, random_theta, rule_id, run, seeded, small_model, train
 from torchlopt import learned
 from torchlopt._tree import tree_index, tree_map, tree_stack
 from torchlopt.learned import kernels
 from torchlopt.learned.kernels import choice, cpu
 from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
+from torchlopt.learned.steering import Situation
 
 ADAFAC = FUSED_RULES[1]
 ODD_SHAPES = [
@@ -37,7 +39,7 @@ ODD_SHAPES = [
     (2, 7, 3, 9, 2),
 ]
 # Several tiles along rows, columns and slabs, and a period longer than a tile.
-LARGE_SHAPES = [(70_001,), (150, 2100), (40, 130, 3, 3), (3, 90, 100), (37, 36, 35, 33), (2,) * 12]
+LARGE_SHAPES = [(70_001,), (35, 8300), (34, 930, 3, 3), (3, 90, 100), (37, 36, 35, 33), (2,) * 12]
 
 
 INTERPRETED = [] if torch.cuda.is_available() else [pytest.mark.slow]
@@ -220,6 +222,32 @@ def test_a_gradient_that_is_not_finite_changes_nothing(bad, kernel):
     assert_same((params, optimizer.state_dict()), before)
 
 
+@pytest.mark.parametrize("shape", [(14, 5), (7, 20), (7, 9, 2), (14,)])
+def test_shards_that_add_up_between_the_passes_equal_the_whole(shape, kernel):
+    theta, features = random_theta(ADAFAC), ADAFAC._features
+    param, grad = tensors([shape, shape], kernel.device)
+    expected = run(ADAFAC.opt_fn(theta), param, [grad])
+    prepared = ADAFAC._prepare(tree_map(lambda x: x.to(kernel.device), theta))
+    steering = ADAFAC._steer(prepared, Situation(torch.zeros((), device=kernel.device), {}, None, {}, {}))
+    with ExitStack() as stack:
+        shards = []
+        for p, g in zip(param.split(shape[0] // 2 + 1), grad.split(shape[0] // 2 + 1), strict=True):
+            operand = kernels.Operand(features, 0, p, g, features.init(p, False), 1.0, 0.0)
+            operand.geometry = operand.geometry._replace(whole_x=shape[0])
+            passes = kernels.backend_for(ADAFAC, [p])(features, ADAFAC._network_shape, [operand], prepared["decays"])
+            shards.append(stack.enter_context(passes))
+            passes.sum_squares()
+        for step, shared in [
+            (lambda shard: shard.accumulate(True), [shard.sums[: param[0].numel()] for shard in shards]),
+            (lambda shard: shard.apply(*steering[:2]), [shard.moments for shard in shards]),
+        ]:
+            total = sum(shared)
+            for shard, own in zip(shards, shared, strict=True):
+                own.copy_(total)
+                step(shard)
+    torch.testing.assert_close(param, expected, rtol=0, atol=1e-6)
+
+
 def test_state_of_another_shape_is_refused_before_any_write():
     transform, param = ADAFAC.opt_fn(random_theta(ADAFAC)), torch.ones(4, 5)
     with pytest.raises(ValueError, match=r"does not belong to a parameter of shape \(4, 5\)"):
@@ -274,9 +302,7 @@ class TestTriton:
         from torchlopt.learned.kernels.gpu import TritonPasses
 
         apply = TritonPasses._apply
-        monkeypatch.setattr(
-            TritonPasses, "_apply", lambda self, shape, nets, gains: apply(self, shape, nets, 1.1 * gains)
-        )
+        monkeypatch.setattr(TritonPasses, "_apply", lambda self, nets, gains: apply(self, nets, 1.1 * gains))
         with pytest.warns(RuntimeWarning, match="plain torch code runs"):
             assert choice.checked_triton.__wrapped__(FUSED_RULES[0], self.device) is None
 

@@ -136,10 +136,10 @@ class _FusedCelo2(FusedStep):
             if axes
         ]
         if operands:
-            with backend(rule._features, operands, prepared["decays"]) as passes:
+            with backend(rule._features, rule._network_shape, operands, prepared["decays"]) as passes:
                 passes.sum_squares()
                 passes.accumulate(True)
-                passes.apply(rule._network_shape, prepared["network"], torch.ones_like(prepared["decays"][..., 0]))
+                passes.apply(prepared["network"], torch.ones_like(prepared["decays"][..., 0]))
         descent, outputs = rule._descent, (operand.output for operand in operands if operand.output is not None)
         for _ in leading:
             descent = torch.func.vmap(descent)

@@ -79,17 +79,17 @@ class FusedStep:
         self, backend: kernels.Backend, rows: list[Row], state: Tree, loss: Tensor | None, guard: Guard | None
     ) -> tuple[Tensor | bool, State]:
         """Whether the step was taken, which on a GPU only the device knows, and the model's next state."""
-        features, prepared = self._rule._features, self._prepared_on(rows[0].param.device)
-        operands = [kernels.Operand(features, self._particle_axes, *row) for row in rows]
-        with backend(features, operands, prepared["decays"]) as passes:
+        rule, prepared = self._rule, self._prepared_on(rows[0].param.device)
+        operands = [kernels.Operand(rule._features, self._particle_axes, *row) for row in rows]
+        with backend(rule._features, rule._network_shape, operands, prepared["decays"], rule._reads) as passes:
             finite = passes.sum_squares()
             taken = True if guard is None else guard.allows(finite, loss)
             if taken is False:
                 return False, state["model"]
             passes.accumulate(taken)
-            before = self._situation(rows, state, loss, kernels.statistics(passes.moments, operands, self._rule._reads))
-            after: Steering = self._over_particles(self._rule._steer)(prepared, before)
-            passes.apply(self._rule._network_shape, after.networks, after.gains)
+            before = self._situation(rows, state, loss, passes.statistics())
+            after: Steering = self._over_particles(rule._steer)(prepared, before)
+            passes.apply(after.networks, after.gains)
         model, controller = after.model, after.controller
         if isinstance(taken, Tensor):
             old = before.model, {key: before.controller[key] for key in controller}

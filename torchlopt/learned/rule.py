@@ -39,7 +39,8 @@ class Rule(ABC):
         name = vars(cls).get("name")
         if name is None:
             return
-        if name in RULES and RULES[name].__qualname__ != cls.__qualname__:
+        # Running a user's class definition again, as in a notebook, replaces it.
+        if name in RULES and (RULES[name].__module__, RULES[name].__qualname__) != (cls.__module__, cls.__qualname__):
             raise ValueError(f"The rule name {name!r} belongs to {RULES[name].__qualname__}. Choose another.")
         RULES[name] = cls
 

@@ -12,8 +12,8 @@ from torch import Generator, Tensor
 
 from torchlopt._checks import check_count
 from torchlopt._random import draw_seed, stream
-from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_map, tree_stack
-from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, counted, unroll_info
+from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_map
+from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
 from torchlopt.meta.records import GradientEstimatorOut, Metrics, TruncatedUnrollOut, WorkerWeights
 from torchlopt.meta.schedules import TruncationSchedule
 from torchlopt.meta.slots import copied, repeated, scaled, select, without_frozen
@@ -37,7 +37,7 @@ class _Unroll:
         self._seed, self._datas, self._first_scored = seed, datas, first_scored
         self._thetas = tree_map(Tensor.requires_grad_, copied(repeated(weights.theta, step.num_tasks)))
 
-    def run(self, length: int, recompute_every: int | None) -> tuple[SlotEstimates, Tree, list[TruncatedUnrollOut]]:
+    def run(self, length: int, recompute_every: int | None) -> tuple[SlotEstimates, Tree, TruncatedUnrollOut]:
         """Keep the graph of one segment at a time: store the states between segments, and go back over them."""
         stride = recompute_every or length
         segments = [range(first, min(first + stride, length)) for first in range(0, length, stride)]
@@ -47,8 +47,7 @@ class _Unroll:
             for segment in segments[:-1]:
                 starts.append(tree_map(_cut_from_graph, self._forward(starts[-1], segment)[0]))
         grads = [torch.zeros_like(leaf) for leaf in tree_leaves(self._thetas)]
-        outs: list[TruncatedUnrollOut] = []
-        final, cotangents = None, None
+        log, final, cotangents = StepLog(length), None, None
         for segment in reversed(segments):
             with torch.enable_grad():
                 start = starts.pop()
@@ -58,10 +57,11 @@ class _Unroll:
                 )
                 cotangents = self._backward(objective, start, end, cotangents, grads)
             final = copied(end) if final is None else final
-            outs[:0] = copied(segment_outs)
-        losses, masks = tree_stack([counted(out) for out in outs[self._first_scored :]])
+            for k, out in zip(segment, segment_outs, strict=True):
+                log.write(k, out)
+        losses, masks = counted(tree_index(log.steps, slice(self._first_scored, None)))
         slot_grads = without_frozen(tree_flatten(self._thetas)[1].unflatten(grads), self._weights.frozen)
-        return SlotEstimates(slot_grads, losses.sum(0), masks.sum(0)), final, outs
+        return SlotEstimates(slot_grads, losses.sum(0), masks.sum(0)), final, log.steps
 
     def _forward(self, state: Tree, segment: range) -> tuple[Tree, list[TruncatedUnrollOut]]:
         state, outs = self._start(self._thetas) if segment[0] == 0 else state, []

@@ -1,13 +1,12 @@
 """`GradientEstimator`, and what the built-in estimators share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
 
-from torchlopt._tree import Tree, tree_leaves, tree_map
+from torchlopt._tree import Tree, tree_flatten, tree_leaves, tree_map
 from torchlopt.meta.records import (
     GradientEstimatorOut,
     GradientEstimatorState,
@@ -93,12 +92,32 @@ class SlotEstimator(GradientEstimator):
 
 
 def counted(out: TruncatedUnrollOut) -> tuple[Tensor, Tensor]:
-    """A step's losses, with 0 where they do not count (0 * NaN would be NaN), and its mask."""
+    """The losses, with 0 where they do not count (0 * NaN would be NaN), and the mask."""
     mask = out.mask.to(out.loss.device, torch.bool)
     return torch.where(mask, out.loss, 0), mask
 
 
-def unroll_info(outs: Sequence[TruncatedUnrollOut]) -> UnrollInfo:
-    """Join a window's steps, whose losses have one axis of slots."""
-    fields = [(out.loss.detach(), out.iteration, out.task_param, out.is_done) for out in outs]
-    return UnrollInfo(*tree_map(lambda *leaves: None if leaves[0] is None else torch.stack(leaves), *fields))
+class StepLog:
+    """The results of `length` steps, stacked along a first axis as they come.
+
+    A list of small tensors would be scattered among the steps' large temporaries, and keep the heap from reusing them.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self.steps: Any = None
+
+    def write(self, step: int, out: TruncatedUnrollOut) -> None:
+        """Store one step's result."""
+        leaves, spec = tree_flatten(out)
+        if self.steps is None:
+            self._buffers = [None if leaf is None else leaf.new_empty(self._length, *leaf.shape) for leaf in leaves]
+            self.steps = spec.unflatten(self._buffers)
+        for buffer, leaf in zip(self._buffers, leaves, strict=True):
+            if buffer is not None:
+                buffer[step] = leaf.detach()
+
+
+def unroll_info(steps: TruncatedUnrollOut) -> UnrollInfo:
+    """From stacked steps whose losses have the axes (steps, slots)."""
+    return UnrollInfo(steps.loss, steps.iteration, steps.task_param, steps.is_done)

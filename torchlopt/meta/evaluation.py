@@ -6,6 +6,7 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count
 from torchlopt._random import draw_seed, stream
 from torchlopt.learned.rule import Rule, Theta
+from torchlopt.meta.estimator import StepLog
 from torchlopt.meta.lopt_step import VectorizedLOptTruncatedStep
 from torchlopt.meta.records import OuterState
 from torchlopt.meta.schedules import ConstantTruncationSchedule
@@ -28,10 +29,10 @@ def evaluate(
     step = VectorizedLOptTruncatedStep(
         task_family, rule, ConstantTruncationSchedule(num_steps), num_tasks, meta_loss_split
     )
-    seed, losses = draw_seed(key), []
+    seed, log = draw_seed(key), StepLog(num_steps)
     state = copied(repeated(step.init_step_state(theta, None, stream(seed)), 1))
     advance = step._partner_step(repeated(repeated(theta, num_tasks), 1), OuterState(0))
     for k in range(num_steps):
         state, out = advance(state, stream(seed, k), None)
-        losses.append(out.loss[0])
-    return torch.stack(losses)
+        log.write(k, out)
+    return log.steps.loss[:, 0]

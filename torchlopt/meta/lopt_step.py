@@ -208,7 +208,6 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         inner_step = state["inner_step"] + 1
         is_done = inner_step >= state["length"]
         state = state | {"params": params, "model_state": scores.model_state, "opt_state": opt_state}
-        out = TruncatedUnrollOut(
-            meta_loss, is_done[0].clone(), cfgs, inner_step[0].clone(), torch.ones_like(is_done[0])
-        )
+        mask = torch.ones(self.num_tasks, dtype=torch.bool, device=device)
+        out = TruncatedUnrollOut(meta_loss, is_done[0].clone(), cfgs, inner_step[0].clone(), mask)
         return state | {"inner_step": inner_step, "is_done": is_done}, out

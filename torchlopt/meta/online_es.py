@@ -18,7 +18,7 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count, check_positive
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_map, tree_stack
-from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, counted, unroll_info
+from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
 from torchlopt.meta.records import GradientEstimatorOut, Metrics, TruncatedUnrollOut, WorkerWeights
 from torchlopt.meta.slots import antithetic, copied, device_of, draw_noise, repeated, scaled, select
 from torchlopt.meta.truncated_step import VectorizedTruncatedStep
@@ -51,7 +51,7 @@ class _OnlineES(SlotEstimator):
     @abstractmethod
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
+    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
         """Run the partners for one window."""
 
     def init_worker_state(self, worker_weights: WorkerWeights, key: Generator) -> ESState:
@@ -77,7 +77,8 @@ class _OnlineES(SlotEstimator):
         """Run one window. `state` is not changed."""
         seed, datas = draw_seed(key), self.get_datas() if datas_list is None else datas_list
         state, outs, stretches = self._window(worker_weights, seed, state, datas)
-        losses, masks = tree_stack([counted(out) for out in outs])
+        losses, masks = counted(outs._replace(mask=outs.mask.unsqueeze(1)))
+        masks = masks.squeeze(1)
         deltas = losses[:, 0] - losses[:, 1]
         estimates = SlotEstimates(self._slot_gradients(deltas, masks, stretches), losses.sum((0, 1)), 2 * masks.sum(0))
         estimate, metrics, diverged = self._average(estimates, losses.numel())
@@ -85,7 +86,7 @@ class _OnlineES(SlotEstimator):
             fresh = self.init_worker_state(worker_weights, stream(seed, "restart"))
             partners = select(diverged, fresh.partners, state.partners, axis=1)
             state = ESState(partners, select(diverged, fresh.accumulator, state.accumulator))
-        info = unroll_info([out._replace(loss=out.loss[0]) for out in outs])
+        info = unroll_info(outs._replace(loss=outs.loss[:, 0]))
         if with_summary:
             metrics |= {"mean||delta_loss_mean": deltas.abs().nanmean(), "sample||delta_loss_sample": deltas.abs()}
             if info.iteration is not None:
@@ -105,13 +106,13 @@ class _OnlineES(SlotEstimator):
 
     def _unroll(
         self, weights: WorkerWeights, noise: Tree, partners: Tree, seed: int, datas: Any
-    ) -> tuple[Tree, list[TruncatedUnrollOut]]:
+    ) -> tuple[Tree, TruncatedUnrollOut]:
         step = self.truncated_step._partner_step(antithetic(weights.theta, noise), weights.outer_state)
-        partners, outs = copied(partners), []
+        partners, log = copied(partners), StepLog(self._length)
         for k in range(self._length):
             partners, out = step(partners, stream(seed, k), tree_index(datas, k))
-            outs.append(out)
-        return partners, outs
+            log.write(k, out)
+        return partners, log.steps
 
 
 class TruncatedES(_OnlineES):
@@ -138,7 +139,7 @@ class TruncatedES(_OnlineES):
 
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
+    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
         noise = self._noise(weights, seed)
         partners, outs = self._unroll(weights, noise, state.partners, seed, datas)
         return state._replace(partners=repeated(tree_index(partners, 0), 2)), outs, [_Stretch(noise, torch.ones(1, 1))]
@@ -170,10 +171,10 @@ class TruncatedPES(_PersistentES):
 
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
+    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
         noise = self._noise(weights, seed)
         partners, outs = self._unroll(weights, noise, state.partners, seed, datas)
-        is_done = torch.stack([out.is_done for out in outs]).long()
+        is_done = outs.is_done.long()
         # An episode's last step still belongs to it, and so still owes to the old accumulator.
         in_first_episode = is_done.cumsum(0) == is_done
         carried = tree_map(torch.add, scaled(state.accumulator, in_first_episode[-1]), noise)
@@ -208,22 +209,23 @@ class ESSingle(_PersistentES):
 
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, list[TruncatedUnrollOut], list[_Stretch]]:
-        partners, noise, outs = copied(state.partners), state.accumulator, []
+    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
+        partners, noise, log = copied(state.partners), state.accumulator, StepLog(self._length)
         # Numbers each slot's episodes within this window. The n-th of all slots share one draw of noise.
-        episodes, noises, step = [torch.zeros(self.truncated_step.num_tasks, dtype=torch.int64)], [noise], None
+        numbers = torch.zeros(self._length + 1, self.truncated_step.num_tasks, dtype=torch.int64)
+        noises, step = [noise], None
         for k in range(self._length):
             step = step or self.truncated_step._partner_step(antithetic(weights.theta, noise), weights.outer_state)
             partners, out = step(partners, stream(seed, k), tree_index(datas, k))
-            outs.append(out)
+            log.write(k, out)
             is_done = out.is_done.to("cpu", torch.bool)
-            episodes.append(episodes[-1] + is_done)
-            for number in episodes[-1][is_done].unique().tolist():
+            numbers[k + 1] = numbers[k] + is_done
+            for number in numbers[k + 1][is_done].unique().tolist():
                 if number == len(noises):
                     noises.append(self._noise(weights, seed, number))
-                noise, step = select(is_done & (episodes[-1] == number), noises[number], noise), None
-        numbers = torch.stack(episodes[:-1])
-        return ESState(partners, noise), outs, [_Stretch(xi, numbers == number) for number, xi in enumerate(noises)]
+                noise, step = select(is_done & (numbers[k + 1] == number), noises[number], noise), None
+        stretches = [_Stretch(xi, numbers[:-1] == number) for number, xi in enumerate(noises)]
+        return ESState(partners, noise), log.steps, stretches
 
 
 NoiseReuseES = ESSingle

@@ -78,8 +78,8 @@ def adam(
         }
 
     def step(count: Tensor, mu: Tensor, nu: Tensor) -> Tensor:
-        root = safe_sqrt(nu / _share_seen(b2, count, nu.dtype) + eps_root)
-        return -learning_rate / _share_seen(b1, count, mu.dtype) * mu / (root + eps)
+        root = safe_sqrt(nu / share_seen(b2, count, nu.dtype) + eps_root)
+        return -learning_rate / share_seen(b1, count, mu.dtype) * mu / (root + eps)
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         grads = tree_map(widen, updates)
@@ -91,6 +91,6 @@ def adam(
     return Transform(init, update, name="adam")
 
 
-def _share_seen(decay: float, count: Tensor, dtype: torch.dtype) -> Tensor:
+def share_seen(decay: float, count: Tensor, dtype: torch.dtype) -> Tensor:
     """`1 - decay**count`. The plain form loses four of float32's seven digits at a decay of 0.999."""
     return -torch.expm1(count.to(dtype) * (math.log(decay) if decay else -math.inf))

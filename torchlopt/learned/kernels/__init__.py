@@ -2,6 +2,6 @@
 
 from torchlopt.learned.kernels.choice import backend_for
 from torchlopt.learned.kernels.operands import Operand
-from torchlopt.learned.kernels.passes import Backend, statistics
+from torchlopt.learned.kernels.passes import Backend
 
-__all__ = ["Backend", "Operand", "backend_for", "statistics"]
+__all__ = ["Backend", "Operand", "backend_for"]

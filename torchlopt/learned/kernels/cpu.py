@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from torchlopt.learned.kernels.passes import Passes
-from torchlopt.learned.network import NetworkShape
 
 _INTERFACE_VERSION = 1
 _TENSOR = struct.Struct("=7Q12q2d")
-_CALL = struct.Struct("=Q3qQ3d2QqQ")
+_CALL = struct.Struct("=Q5qQ3d2QqQ")
 _NETWORKS = struct.Struct("=Q2qQ4qd")
 
 
@@ -79,6 +78,7 @@ class CPUPasses(Passes):
         self._records = ctypes.create_string_buffer(b"".join(records))
         call = _CALL.pack(
             *(ctypes.addressof(self._records), len(self._operands), self._particles, features.kind),
+            *(self._shape.hidden_size, "previous_moments" in self._reads),
             *(self._decays.data_ptr(), features.grad_clip, features.rms_eps, features.norm_eps),
             *(self.sums.data_ptr(), self.moments.data_ptr(), torch.get_num_threads(), _torch_thread_team()),
         )
@@ -94,11 +94,11 @@ class CPUPasses(Passes):
     def accumulate(self, taken: Tensor | bool) -> None:
         _checked(self._library.torchlopt_accumulate(self._plan))
 
-    def _apply(self, shape: NetworkShape, networks: Tensor, gains: Tensor) -> None:
+    def _apply(self, networks: Tensor, gains: Tensor) -> None:
         record = _NETWORKS.pack(
             *(networks.data_ptr(), networks.stride(1), networks.stride(0)),
             *(gains.data_ptr(), gains.stride(1), gains.stride(0)),
-            *shape,
+            *self._shape,
         )
         _checked(self._library.torchlopt_apply(self._plan, record))
 

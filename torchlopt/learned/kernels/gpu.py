@@ -70,12 +70,12 @@ class TritonPasses(Passes):
         programs.accumulate[(len(schedule.tiles),)](*self._element_arguments(), partials, KIND=int(features.kind))
         programs.join_tiles[(len(schedule.jobs),)](schedule.jobs, partials, self.moments)
 
-    def _apply(self, shape: NetworkShape, networks: Tensor, gains: Tensor) -> None:
+    def _apply(self, networks: Tensor, gains: Tensor) -> None:
         programs.apply[(len(self._schedule.tiles),)](
             *self._element_arguments(),
-            *(self.moments, self._features.norm_eps, shape.exp_mult),
+            *(self.moments, self._features.norm_eps, self._shape.exp_mult),
             *(networks, networks.stride(0), networks.stride(1), gains, gains.stride(0), gains.stride(1)),
-            **network_constants(self._features.kind, shape),
+            **network_constants(self._features.kind, self._shape),
         )
 
     def _element_arguments(self) -> tuple[object, ...]:

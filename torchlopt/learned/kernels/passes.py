@@ -23,8 +23,15 @@ class Passes(ABC):
     each operand's particles in turn, and each particle's slices.
     """
 
-    def __init__(self, features: Features, operands: Sequence[Operand], decays: Tensor) -> None:
-        self._features, self._operands = features, operands
+    def __init__(
+        self,
+        features: Features,
+        shape: NetworkShape,
+        operands: Sequence[Operand],
+        decays: Tensor,
+        reads: Collection[str] = (),
+    ) -> None:
+        self._features, self._shape, self._operands, self._reads = features, shape, operands, reads
         self._particles = particles = operands[0].particles
         if decays.numel() != particles * DECAY_COUNT or any(operand.particles != particles for operand in operands):
             raise ValueError("The weights and the parameters differ in their number of particles.")
@@ -49,31 +56,30 @@ class Passes(ABC):
     def accumulate(self, taken: Tensor | bool) -> None:
         """Step the accumulators, and fill `moments`. With a false tensor, this pass and the next write no state."""
 
-    def apply(self, shape: NetworkShape, networks: Tensor, gains: Tensor) -> None:
+    def statistics(self) -> dict[str, Tensor]:
+        """After the second pass, a `Situation`'s statistics, with leading axes (particles, operands)."""
+        if not self._reads:
+            return {}
+        moments = self.moments.view(len(self._operands), -1, MOMENTS).transpose(0, 1)
+        means = moments / moments[..., _ELEMENTS, None]
+        found = {"param_mean_square": means[..., _PARAM].float()}
+        if "previous_moments" in self._reads:
+            mean, mean_square = means[..., _PREVIOUS:].chunk(2, -1)
+            found["previous_moments"] = torch.stack([mean, (mean_square - mean.square()).clamp_min(0)], -2).float()
+        return found
+
+    def apply(self, networks: Tensor, gains: Tensor) -> None:
         """Step the parameters. `networks` and `gains` have, for each particle, one row or one for each operand."""
-        size, tensors = shape.packed_size(self._features.count), len(self._operands)
+        size, tensors = self._shape.packed_size(self._features.count), len(self._operands)
         networks = networks.reshape(self._particles, -1, size).float().contiguous().expand(-1, tensors, -1)
-        self._apply(shape, networks, gains.reshape(self._particles, -1).float().expand(-1, tensors))
+        self._apply(networks, gains.reshape(self._particles, -1).float().expand(-1, tensors))
         # Without this, backward through an older graph would use the new values and not notice.
         torch.autograd.graph.increment_version([tensor for operand in self._operands for tensor in operand.written])
         for operand in self._operands:
             operand.write_back()
 
     @abstractmethod
-    def _apply(self, shape: NetworkShape, networks: Tensor, gains: Tensor) -> None: ...
+    def _apply(self, networks: Tensor, gains: Tensor) -> None: ...
 
 
 Backend: TypeAlias = type[Passes]
-
-
-def statistics(moments: Tensor, operands: Sequence[Operand], names: Collection[str]) -> dict[str, Tensor]:
-    """Those of a `Situation`'s statistics that are in `names`, with leading axes (particles, operands)."""
-    if not names:
-        return {}
-    moments = moments.view(len(operands), -1, MOMENTS).transpose(0, 1)
-    means = moments / moments[..., _ELEMENTS, None]
-    found = {"param_mean_square": means[..., _PARAM].float()}
-    if "previous_moments" in names:
-        mean, mean_square = means[..., _PREVIOUS:].chunk(2, -1)
-        found["previous_moments"] = torch.stack([mean, (mean_square - mean.square()).clamp_min(0)], -2).float()
-    return found

@@ -41,11 +41,11 @@ struct NoSummary {
   void write(const Vec*, Index, double*) const {}
 };
 
-template <class Features>
+template <class Features, bool kSummarises>
 void accumulate_tile(const Job job, const Tile tile, double* moments) {
-  constexpr int kSums = Features::kCount + (Features::kSummarises ? 2 * kSummarised : 0);
+  constexpr int kSums = Features::kCount + (kSummarises ? 2 * kSummarised : 0);
   const Index first = job.row_number(tile.first_slab, tile.first_row) * job.columns + tile.first_column;
-  const std::conditional_t<Features::kSummarises, Summary, NoSummary> summary(job, first);
+  const std::conditional_t<kSummarises, Summary, NoSummary> summary(job, first);
   const RowPattern pattern(job, tile);
   RowFactors row_factors;
   Vec tile_sums[kSums] = {};
@@ -58,6 +58,7 @@ void accumulate_tile(const Job job, const Tile tile, double* moments) {
       for_vectors(tile.width, [&](Index column, int count) INLINED {
         Vec factors[3] = {}, inputs[Features::kCount];
         if (Features::kFactored) row_factors.read(column, phase, count, factors);
+        prefetch<Features>(job, start + column + 512);
         phase = pattern.next(phase);
         summary.add(start + column, count, sums + Features::kCount);
         Features::template compute<true>(job, start + column, count, factors, inputs);
@@ -87,7 +88,9 @@ inline void accumulate(const Plan& plan) {
     const Index number = plan.tiles.job_of(task);
     const Job& job = plan.jobs[number];
     with_features(call.features, job, [&](auto features) {
-      accumulate_tile<decltype(features)>(job, job.tile(task - plan.tiles.first[number]), &partials[task * kMoments]);
+      using Features = decltype(features);
+      const auto run = call.summarise ? accumulate_tile<Features, Features::kSummarises> : accumulate_tile<Features, false>;
+      run(job, job.tile(task - plan.tiles.first[number]), &partials[task * kMoments]);
     });
   });
   for (std::size_t job = 0; job < plan.jobs.size(); ++job) {

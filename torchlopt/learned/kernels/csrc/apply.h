@@ -4,7 +4,7 @@
 #include "network.h"
 #include "threads.h"
 
-constexpr Index kTileVectors = kWidestTile / kLanes + kBlock, kPatternVectors = RowPattern::kCapacity / kLanes;
+constexpr Index kPatternVectors = RowPattern::kCapacity / kLanes;
 
 // Runs one tile. What depends on the column alone or on the row alone enters as a bias of the first layer.
 template <class Features, bool kNarrow>
@@ -13,7 +13,7 @@ class TileUpdate {
   TileUpdate(const Job& job, const Tile& tile, const Network& network, float gain, float exp_mult, Vec* memory)
       : job_(job), tile_(tile), pattern_(job, tile), network_(network), gain_(gain), exp_mult_(exp_mult),
         lr_(job.shape->lr), weight_decay_(job.shape->weight_decay),
-        column_biases_(memory), row_biases_((float*)(memory + kTileVectors * network.width)) {}
+        column_biases_(memory + kPatternVectors * network.width), row_biases_((float*)memory) {}
 
   void run() {
     for (Index slab = tile_.first_slab; slab < tile_.end_slab; ++slab) {
@@ -128,15 +128,15 @@ struct Scratch {
   Index for_network, per_thread;
   std::unique_ptr<Slot[]> slots;
 
-  Scratch(const Networks& networks, Index threads)
+  Scratch(const Call& call, const Networks& networks, Index threads)
       : for_network(Network::vectors_needed(networks)),
-        per_thread(for_network + (kTileVectors + kPatternVectors) * Network::padded(networks.hidden_size)),
+        per_thread(for_network + (kPatternVectors + widest_tile(call) / kLanes + kBlock + 1) * Network::padded(networks.hidden_size)),
         slots(new Slot[per_thread * threads]) {}
 };
 
 inline void apply(const Plan& plan, const Networks& networks) {
   const Call& call = plan.call;
-  const Scratch scratch(networks, plan.threads);
+  const Scratch scratch(call, networks, plan.threads);
   run_tasks(call, plan.threads, plan.tiles.total(), [&](Index turn, Index thread) {
     // Backwards, to start with what the second pass left in the cache.
     const Index task = plan.tiles.total() - 1 - turn;

@@ -42,6 +42,7 @@ struct Call {
   const TensorArguments* tensors;
   Index tensor_count, particles;
   FeatureSet features;
+  Index hidden_size, summarise;  // Without summarise, the last eight moments stay 0.
   const float* decays;
   double grad_clip, rms_eps, norm_eps;
   float* sums;      // Written by the first pass, read by the second: over x, then over y.

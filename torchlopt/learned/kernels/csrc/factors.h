@@ -18,7 +18,8 @@ inline void advance_side(const Job& job, const Side& side, const float* sums, In
       for_vectors(std::min(kSmallTile, side.size - piece), [&](Index offset, int count) INLINED {
         const Index at = k * side.size + piece + offset;
         const Vec mean = load(sums + piece + offset, count) / float(whole) + 1e-30f;
-        const Vec average = keep(moving_average<true>(side.average + at, mean, job.decay[4 + k], count), count);
+        const Vec before = load(side.average + at, count);
+        const Vec average = keep(moving_average<true>(before, side.average + at, mean, job.decay[4 + k], count), count);
         const Vec root = keep(inverse_root(average + 1e-8f), count);
         store(side.inverse_root + at, root, count);
         store(side.factor + at, safe_inverse_root(average), count);

@@ -6,9 +6,10 @@
 // After those of the elements come twelve inputs: R, C, 1/sqrt(R) and 1/sqrt(C), for three decays each.
 constexpr int kSideInputs = 12;
 
+// Callers load all their averages first. Arrays a multiple of 4 KiB apart look alike to the processor,
+// and a load from one would wait for a store to another.
 template <bool kAdvance>
-INLINE Vec moving_average(float* at, Vec value, float decay, int count) {
-  Vec average = load(at, count);
+INLINE Vec moving_average(Vec average, float* at, Vec value, float decay, int count) {
   if (kAdvance) {
     average = decay * average + (1.0f - decay) * value;
     store(at, average, count);
@@ -18,23 +19,33 @@ INLINE Vec moving_average(float* at, Vec value, float decay, int count) {
 
 INLINE Vec safe_inverse_root(Vec x) { return inverse_root(at_least(x, 1e-9f)); }
 
+// Asks for a later vector's memory, so that fetching it overlaps with arithmetic.
+template <class Features>
+INLINE void prefetch(const Job& job, Index at) {
+  job.grad.prefetch(at);
+  job.param.prefetch(at);
+  UNROLL for (int k = 0; k < Features::kMomenta; ++k) __builtin_prefetch(job.momentum + k * job.size + at, 0, 2);
+  if (Features::kMomenta == 3) __builtin_prefetch(job.rms + at, 0, 2);
+}
+
 struct MomentaFeatures {
-  static constexpr int kCount = 8, kInputs = 8;
+  static constexpr int kCount = 8, kInputs = 8, kMomenta = 6;
   static constexpr bool kFactored = false, kSummarises = false;
 
   template <bool kAdvance>
   static INLINE void compute(const Job& job, Index at, int count, const Vec*, Vec* out) {
     out[0] = job.grad.read(at, count);
     out[1] = job.param.read(at, count);
+    UNROLL for (int k = 0; k < 6; ++k) out[2 + k] = load(job.momentum + k * job.size + at, count);
     UNROLL for (int k = 0; k < 6; ++k) {
-      out[2 + k] = moving_average<kAdvance>(job.momentum + k * job.size + at, out[0], job.decay[k], count);
+      out[2 + k] = moving_average<kAdvance>(out[2 + k], job.momentum + k * job.size + at, out[0], job.decay[k], count);
     }
   }
 };
 
 template <bool kIsVelo, bool kIsFactored>
 struct AdafactorFeatures {
-  static constexpr int kOwn = kIsVelo ? 18 : 16, kInputs = kOwn + kSideInputs;
+  static constexpr int kOwn = kIsVelo ? 18 : 16, kInputs = kOwn + kSideInputs, kMomenta = 3;
   // The side inputs of a factored tensor never pass through here: they are folded into biases.
   static constexpr int kCount = kIsFactored ? kOwn : kInputs;
   static constexpr bool kFactored = kIsFactored, kSummarises = kIsVelo;
@@ -43,10 +54,11 @@ struct AdafactorFeatures {
   static INLINE void compute(const Job& job, Index at, int count, const Vec* factors, Vec* out) {
     Vec g = job.grad.read(at, count);
     if (kIsVelo) g = clip(g, job.grad_clip);
-    const Vec v = moving_average<kAdvance>(job.rms + at, g * g, job.decay[3], count);
+    out[1] = job.param.read(at, count);
+    UNROLL for (int k = 0; k < 3; ++k) out[2 + k] = load(job.momentum + k * job.size + at, count);
+    const Vec v = moving_average<kAdvance>(load(job.rms + at, count), job.rms + at, g * g, job.decay[3], count);
     const Vec r = keep(inverse_root(v + job.rms_eps), count);
     out[0] = g;
-    out[1] = job.param.read(at, count);
     out[5] = v;
     out[9] = r;
     if constexpr (kIsVelo) {
@@ -54,7 +66,7 @@ struct AdafactorFeatures {
       out[17] = g * r;
     }
     UNROLL for (int k = 0; k < 3; ++k) {
-      const Vec m = moving_average<kAdvance>(job.momentum + k * job.size + at, g, job.decay[k], count);
+      const Vec m = moving_average<kAdvance>(out[2 + k], job.momentum + k * job.size + at, g, job.decay[k], count);
       out[2 + k] = m;
       out[6 + k] = m * r;
       if constexpr (kIsFactored) {
@@ -62,7 +74,7 @@ struct AdafactorFeatures {
         out[13 + k] = m * factors[k];
       } else {
         float* whole = job.over_x.average + k * job.size + at;
-        const Vec full = moving_average<kAdvance>(whole, g * g + 1e-30f, job.decay[4 + k], count);
+        const Vec full = moving_average<kAdvance>(load(whole, count), whole, g * g + 1e-30f, job.decay[4 + k], count);
         out[10 + k] = g * safe_inverse_root(full + 1e-9f);
         out[13 + k] = keep(m * inverse_root(kIsVelo ? full : full + 1e-6f), count);
         out[kOwn + k] = out[kOwn + 3 + k] = keep(full, count);
@@ -85,7 +97,7 @@ INLINE void with_features(FeatureSet set, const Job& job, Body body) {
 // lets any column's vector be read with a single load.
 class RowPattern {
  public:
-  static constexpr Index kCapacity = kWidestTile + (kBlock + 2) * kLanes;
+  static constexpr Index kCapacity = kLongestPeriod + (kBlock + 2) * kLanes;
 
   RowPattern(const Job& job, const Tile& tile)
       : period_(job.shape->inner), first_(tile.first_column % period_), step_(kLanes % period_),

@@ -7,11 +7,14 @@
 
 #include "storage.h"
 
-constexpr Index kWidestTile = 1024, kFewestRows = 32, kSmallTile = 1 << 14, kLargeTile = 1 << 17;
+constexpr Index kLongestPeriod = 1024, kFewestRows = 32, kSmallTile = 1 << 14, kLargeTile = 1 << 17;
 // Below this many elements, waking a second thread costs more than it saves.
 constexpr Index kWorthThreads = 1 << 12;
 
 INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+
+// Whole rows stream from memory best, but a tile's table of biases must stay in the cache.
+INLINE Index widest_tile(const Call& call) { return std::max<Index>(kLongestPeriod, 32768 / std::max<Index>(call.hidden_size, 4)); }
 
 // One axis in nearly equal parts of at most about `longest`.
 struct Cut {
@@ -131,7 +134,7 @@ struct Plan {
     std::copy_n(call.decays + job.particle * kDecays, kDecays, job.decay);
     if (size == 0) return job;
     const Index target = std::clamp(size / 32, kSmallTile, kLargeTile);
-    job.column_cut = Cut(columns, job.factored() ? kWidestTile : target, kBlock * kLanes);
+    job.column_cut = Cut(columns, !job.factored() ? target : t.inner > kLongestPeriod ? kLongestPeriod : widest_tile(call), kBlock * kLanes);
     job.row_cut = Cut(t.x, std::max(kFewestRows, target / std::min(columns, job.column_cut.step)));
     job.slab_cut = Cut(slabs, std::max<Index>(1, target / (t.x * columns)));
     return job;

@@ -49,6 +49,8 @@ struct Array {
     else for (int lane = 0; lane < count; ++lane) to[lane] = halves[lane];
   }
 
+  INLINE void prefetch(Index at) const { __builtin_prefetch(data + at * (storage == kFloat32 ? 4 : 2), 0, 2); }
+
  private:
   typedef std::uint16_t UnalignedHalves __attribute__((vector_size(2 * kLanes), aligned(2)));
 
