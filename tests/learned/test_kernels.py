@@ -112,6 +112,23 @@ def test_kernel_matches_plain_across_tiles(rule, kernel):
         assert_matches_plain(rule, tensors(LARGE_SHAPES), steps=2)
 
 
+@pytest.mark.parametrize("bugged", [False, True])
+@pytest.mark.parametrize("losses", [[3, 2, 2.5, 1, 40, 0.5, 0.7], [0, 0, 2, 1, 3], [-1, -3, -2, -5, 1]])
+def test_celos_controller_in_the_kernel_matches_plain(losses, bugged, kernel, monkeypatch):
+    if kernel.is_triton:
+        pytest.skip("on a GPU the controller is torch code")
+    rule = learned.Celo(lstm_hidden_size=19, step_mult=1.0, use_bugged_loss_features=bugged)
+    transform, params = rule.opt_fn(random_theta(rule)), tensors([(5,), (3, 4)])
+    grads = [tree_map(lambda p, n=n: (n * p).sin(), params) for n in range(1, len(losses) + 1)]
+    expected = run(transform, tree_map(torch.Tensor.double, params), grads, losses, num_steps=400)
+    monkeypatch.setattr(learned.Celo, "_steer", None)
+    state = transform.init(params, num_steps=400)
+    for grad, loss in zip(grads, losses, strict=True):
+        state = transform.step_(grad, state, params, loss=loss)
+    # The loss features are ratios of differences of float32 averages.
+    torch.testing.assert_close(params, expected, rtol=0, atol=1e-5, check_dtype=False)
+
+
 @pytest.mark.parametrize(("size", "layers"), [(1, 1), (3, 3), (7, 2), (32, 2), (50, 1)])
 def test_kernel_serves_any_hidden_size(size, layers, kernel):
     rule = learned.AdafacMLP(size, layers, exp_mult=0.1, step_mult=0.01)

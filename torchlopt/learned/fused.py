@@ -10,6 +10,7 @@ from torchlopt._precision import no_autocast
 from torchlopt._tree import Tree, tree_flatten, tree_map
 from torchlopt.learned import kernels
 from torchlopt.learned.guard import Guard
+from torchlopt.learned.kernels.passes import Passes
 from torchlopt.learned.rule import Theta, check_needs
 from torchlopt.learned.steering import Situation, Steering
 from torchlopt.learned.tensorwise import State
@@ -87,18 +88,24 @@ class FusedStep:
             if taken is False:
                 return False, state["model"]
             passes.accumulate(taken)
-            before = self._situation(rows, state, loss, passes.statistics())
-            after: Steering = self._over_particles(rule._steer)(prepared, before)
-            passes.apply(after.networks, after.gains)
-        model, controller = after.model, after.controller
-        if isinstance(taken, Tensor):
-            old = before.model, {key: before.controller[key] for key in controller}
-            model, controller = tree_map(lambda new, old: torch.where(taken, new, old), (model, controller), old)
+            steering = self._steering(prepared, passes, rows, state, loss, taken)
+            passes.apply(steering.networks, steering.gains)
         leading = state["count"].shape
-        for key, values in controller.items():
+        for key, values in steering.controller.items():
             for row, value in zip(rows, self._unflat(values, leading).unbind(len(leading)), strict=True):
                 row.state[key] = value
-        return taken, {key: self._unflat(value, leading) for key, value in model.items()}
+        return taken, {key: self._unflat(value, leading) for key, value in steering.model.items()}
+
+    def _steering(
+        self, prepared: Theta, passes: Passes, rows: list[Row], state: Tree, loss: Tensor | None, taken: Tensor | bool
+    ) -> Steering:
+        """Run the controller. If the device refuses the step, its state stays as it was."""
+        before = self._situation(rows, state, loss, passes.statistics())
+        after: Steering = self._over_particles(self._rule._steer)(prepared, before)
+        if not isinstance(taken, Tensor):
+            return after
+        old = before.model, {key: before.controller[key] for key in after.controller}
+        return Steering(*after[:2], *tree_map(lambda new, old: torch.where(taken, new, old), after[2:], old))
 
     def _situation(self, rows: list[Row], state: Tree, loss: Tensor | None, statistics: dict[str, Tensor]) -> Situation:
         device, axes, count = rows[0].param.device, self._particle_axes, self._flat(state["count"])

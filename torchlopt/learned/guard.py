@@ -10,6 +10,7 @@ from torchlopt._precision import widen
 
 # On a GPU each read of the count is a stall, so skipped steps are reported at most this many steps late.
 _STEPS_BETWEEN_READS = 100
+_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class Guard:
@@ -28,12 +29,12 @@ class Guard:
     def allows(self, gradients_are_finite: Tensor | bool, loss: Tensor | None) -> Tensor | bool:
         """Whether to take this step. Given a tensor it answers with one, and does not wait for the device."""
         if not isinstance(gradients_are_finite, Tensor):
-            allowed = gradients_are_finite and (loss is None or bool(loss.isfinite()))
+            allowed = gradients_are_finite and (loss is None or abs(float(loss)) <= _FLOAT32_MAX)
             self._count(0 if allowed else 1)
             return allowed
         verdict = gradients_are_finite
         if loss is not None:
-            verdict = verdict & loss.isfinite().to(verdict.device, non_blocking=verdict.is_cuda)
+            verdict = verdict & (loss.abs() <= _FLOAT32_MAX).to(verdict.device, non_blocking=verdict.is_cuda)
         self._unread.append(verdict)
         if len(self._unread) == _STEPS_BETWEEN_READS:
             self._read()

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from torchlopt._checks import check_count, check_finite
+from torchlopt.learned.celo_kernel import FusedCelo
 from torchlopt.learned.features import Features, Kind, log_clip
+from torchlopt.learned.fused import FusedStep
 from torchlopt.learned.lstm import check_lstm_size, initial_lstm_state, lstm, lstm_weights
 from torchlopt.learned.network import NetworkShape, check_network_size, dense, dense_weights, mlp_layers, pack
 from torchlopt.learned.per_element import PerElementRule
@@ -215,6 +217,9 @@ class Celo(_Steered):
 
     def _init_model(self, theta: Theta, num_steps: Any) -> State:
         return super()._init_model(theta, num_steps) | {"lstm": initial_lstm_state(theta)}
+
+    def _fused_step(self, theta: Theta, **options: Any) -> FusedStep:
+        return FusedCelo(self, theta, **options)
 
     def _steer(self, prepared: Theta, situation: Situation) -> Steering:
         course, model = self._course(prepared, situation)

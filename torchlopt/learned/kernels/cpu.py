@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +16,7 @@ from torchlopt.learned.kernels.passes import Passes
 _INTERFACE_VERSION = 1
 _TENSOR = struct.Struct("=7Q12q2d")
 _CALL = struct.Struct("=Q5qQ3d2QqQ")
+_CELO = struct.Struct("=6Q4q3d")
 _NETWORKS = struct.Struct("=Q2qQ4qd")
 
 
@@ -27,7 +29,7 @@ def instruction_sets() -> list[str]:
 def open_library(instruction_set: str) -> ctypes.CDLL:
     """Load one build of the kernel, or raise `OSError`."""
     loaded = ctypes.CDLL(str(Path(__file__).with_name(f"libstep_{instruction_set}.so")))
-    for name in ("interface_version", "sum_squares", "accumulate", "apply"):
+    for name in ("interface_version", "sum_squares", "accumulate", "apply", "steer_celo"):
         getattr(loaded, f"torchlopt_{name}").restype = ctypes.c_int64
     loaded.torchlopt_plan.restype = ctypes.c_void_p
     if loaded.torchlopt_interface_version() != _INTERFACE_VERSION:
@@ -93,6 +95,13 @@ class CPUPasses(Passes):
 
     def accumulate(self, taken: Tensor | bool) -> None:
         _checked(self._library.torchlopt_accumulate(self._plan))
+
+    def steer_celo(self, arrays: Sequence[Tensor], counts: Sequence[int], numbers: Sequence[float]) -> Tensor:
+        """After the second pass, each operand's gain. The arguments are in the order of `CeloController`."""
+        gains = torch.empty(len(self._operands), dtype=torch.float32, device="cpu")
+        addresses = [array.data_ptr() for array in (*arrays, self.moments, gains)]
+        _checked(self._library.torchlopt_steer_celo(_CELO.pack(*addresses, len(gains), *counts, *numbers)))
+        return gains
 
     def _apply(self, networks: Tensor, gains: Tensor) -> None:
         record = _NETWORKS.pack(

@@ -137,9 +137,8 @@ struct Scratch {
 inline void apply(const Plan& plan, const Networks& networks) {
   const Call& call = plan.call;
   const Scratch scratch(call, networks, plan.threads);
-  run_tasks(call, plan.threads, plan.tiles.total(), [&](Index turn, Index thread) {
-    // Backwards, to start with what the second pass left in the cache.
-    const Index task = plan.tiles.total() - 1 - turn;
+  // Backwards, to start with what the second pass left in the cache.
+  run_tasks(call, plan.threads, plan.tiles, kBackwards, [&](Index task, Index thread) {
     const Index number = plan.tiles.job_of(task);
     const Job& job = plan.jobs[number];
     if (job.shape->lr == 0 && !job.output) return;

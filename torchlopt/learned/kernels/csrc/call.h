@@ -60,3 +60,13 @@ struct Networks {
   Index hidden_size, hidden_layers;
   double exp_mult;
 };
+
+// One step of Celo's controller, which overwrites its state and writes a gain for each tensor.
+struct CeloController {
+  const float* weights;  // Packed as in Networks: linear_1, linear_2, the LSTM's gates, step_size.
+  float *loss_mean, *loss_low, *lstm;
+  const double* moments;
+  float* gains;
+  Index tensor_count, lstm_size, count, bugged_loss_features;
+  double num_steps, loss, step_mult;
+};

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "storage.h"
+#include "threads.h"
 
 constexpr Index kLongestPeriod = 1024, kFewestRows = 32, kSmallTile = 1 << 14, kLargeTile = 1 << 17;
 // Below this many elements, waking a second thread costs more than it saves.
@@ -72,19 +73,10 @@ struct Job {
   }
 };
 
-// Numbers the tasks of all jobs in one sequence.
-struct Numbering {
-  std::vector<Index> first{0};
-
-  void add(Index tasks) { first.push_back(first.back() + tasks); }
-  Index total() const { return first.back(); }
-  Index job_of(Index task) const { return std::upper_bound(first.begin(), first.end(), task) - first.begin() - 1; }
-};
-
 struct Plan {
   Call call;
   std::vector<Job> jobs;
-  Numbering strips, tiles;
+  Numbering whole_jobs, strips, tiles;
   Index threads;
   std::unique_ptr<float[]> tables;
 
@@ -94,8 +86,9 @@ struct Plan {
     for (Index tensor = 0; tensor < call.tensor_count; ++tensor) {
       for (Index piece = 0; piece < call.particles * call.tensors[tensor].slices; ++piece) {
         const Job& job = jobs.emplace_back(make_job(tensor, piece));
-        strips.add(job.strips());
-        tiles.add(job.tiles());
+        whole_jobs.add(1, job.size);
+        strips.add(job.strips(), job.size);
+        tiles.add(job.tiles(), job.size);
         elements += job.size;
         floats += table_size(job);
       }

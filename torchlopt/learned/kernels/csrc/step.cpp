@@ -4,6 +4,7 @@
 
 #include "accumulate.h"
 #include "apply.h"
+#include "celo.h"
 #include "sum_squares.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -36,4 +37,8 @@ EXPORT Index torchlopt_accumulate(const Plan* plan) {
 
 EXPORT Index torchlopt_apply(const Plan* plan, const Networks* networks) {
   return or_else<Index>(-1, [&] { return apply(*plan, *networks), 0; });
+}
+
+EXPORT Index torchlopt_steer_celo(const CeloController* controller) {
+  return or_else<Index>(-1, [&] { return steer_celo(*controller), 0; });
 }
