@@ -98,6 +98,16 @@ def test_a_mistake_gets_one_message_and_writes_nothing(command, line, message, c
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    ("text", "message"), [("train:\n\tfirst: 1", "(?s)not valid YAML.*own.yaml.*line 2"), ("", "tasks.train is empty")]
+)
+def test_a_broken_config_file_is_named(command, text, message):
+    Path("mine/tasks").mkdir(parents=True)
+    Path("mine/tasks/own.yaml").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        command("meta-train tasks=own --config-dir mine")
+
+
 def test_convert_keeps_the_settings_that_it_is_given_and_overwrites_nothing(command):
     theta = random_theta(learned.Celo(4))
     write(Path("theta.state"), flax_tree(theta))

@@ -13,6 +13,7 @@ from unittest import mock
 
 import hydra
 import torch
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException, HydraException, InstantiationException
 from hydra.types import RunMode
@@ -54,6 +55,8 @@ def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
             hydra.main("pkg://torchlopt.conf", config_name, version_base="1.3")(job)()
     except (CompactHydraException, HydraException, OmegaConfBaseException) as error:
         raise RunError(_config_fault(error)) from None
+    except yaml.YAMLError as error:
+        raise RunError(f"A config file is not valid YAML. Indent with spaces, and check here:\n{error}") from None
     if failures:
         raise failures[0]
 

@@ -37,6 +37,8 @@ def build_learner(config: DictConfig, rule: Rule, device: torch.device) -> meta.
     """One estimator for each training task and repeat, shared out among the ranks if there are several."""
     check_count("repeats", config.repeats)
     families = build_families(config, "train").values()
+    if not families:
+        raise ValueError("tasks.train is empty. Put at least one named task under it.")
     estimators = [_estimator(config, rule, family) for family in families for _ in range(config.repeats)]
     learner = (
         meta.DistributedGradientLearner if torch.distributed.is_initialized() else meta.SingleMachineGradientLearner
