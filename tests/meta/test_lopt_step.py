@@ -123,6 +123,21 @@ def test_episodes_have_their_length_and_the_rule_is_told_it():
     assert (int(state["opt_state"]["count"]), float(state["opt_state"]["model"]["num_steps"])) == (1, 3.0)
 
 
+def test_a_reset_keeps_apart_state_that_the_rule_had_aliased():
+    class Aliasing(learned.Rule):
+        def init(self, key):
+            return {"lr": torch.tensor(0.1)}
+
+        def opt_fn(self, theta):
+            def update(grads, state, params):
+                return -theta["lr"] * (state["a"] - state["b"]) * grads, {"a": grads, "b": grads}
+
+            return torchlopt.Transform(lambda params: {"a": 1 + 0 * params, "b": 0 * params}, update)
+
+    state, _ = unroll(lopt_step(Scored(), Aliasing(), 1, 2), Aliasing().init(None), 2, in_place=True)
+    assert state["params"].tolist() == pytest.approx([0.8, 0.8])
+
+
 def test_staggered_starts_are_uniform_within_each_first_episode():
     family = tasks.single_task_to_family(regression())
     step = meta.VectorizedLOptTruncatedStep(family, SGD, meta.LogUniformLengthSchedule(10, 1000), 300, None, 1000)

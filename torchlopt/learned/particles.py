@@ -58,7 +58,7 @@ class ParticleOptimizers:
     """`rule` under the weights `thetas`. With `in_place`, `step` may overwrite the parameters and the state."""
 
     def __init__(self, rule: ParticleRule, thetas: Tree, in_place: bool) -> None:
-        self._rule, self.thetas, self.in_place = rule, thetas, in_place
+        self._rule, self.thetas = rule, thetas
         self._fused: FusedStep | None = None
         if in_place and isinstance(rule.rule, PerElementRule):
             self._fused = rule.rule._fused_step(thetas, particle_axes=2, over_particles=rule.mapped)

@@ -185,11 +185,8 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         due = state["is_done"][0].nonzero()[:, 0]
         thetas = tree_map(lambda leaf: leaf.index_select(1, due.to(leaf.device)), optimizers.thetas)
         fresh = self._start(thetas, due.tolist(), seed, outer_state)
-        write = Tensor.index_copy_ if optimizers.in_place else Tensor.index_copy
-        # An earlier step may have left a leaf expanded over the slots, where no slot can be written alone.
-        return tree_map(
-            lambda old, new: write(old.contiguous(), 1, due.to(old.device), new.to(old.dtype)), state, fresh
-        )
+        # Never in place: a rule's state may hold one tensor twice, or a part of theta.
+        return tree_map(lambda old, new: old.index_copy(1, due.to(old.device), new.to(old.dtype)), state, fresh)
 
     def _advance(
         self, optimizers: ParticleOptimizers, state: Tree, key: Generator, data: Any, outer_state: OuterState | None
