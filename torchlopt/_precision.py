@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_WORKING_DTYPES = {
+WORKING_DTYPES = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
     torch.float32: torch.float32,
     torch.float64: torch.float64,
 }
+
+
+def is_supported(tensor: Tensor) -> bool:
+    """Whether `check_supported` would pass, for callers whose name for the tensor is costly to build."""
+    return tensor.layout == torch.strided and tensor.dtype in WORKING_DTYPES
 
 
 def check_supported(tensor: Tensor, name: str = "A parameter or gradient") -> None:
@@ -21,7 +26,7 @@ def check_supported(tensor: Tensor, name: str = "A parameter or gradient") -> No
             f"{name} is sparse ({tensor.layout}), and torchlopt needs dense tensors. "
             "Build embeddings with sparse=False, or give this parameter to torch.optim.SparseAdam."
         )
-    if tensor.dtype not in _WORKING_DTYPES:
+    if tensor.dtype not in WORKING_DTYPES:
         cure = (
             "Hold a complex parameter as a real one of shape (..., 2) and call torch.view_as_complex in the model."
             if tensor.dtype.is_complex
@@ -33,7 +38,7 @@ def check_supported(tensor: Tensor, name: str = "A parameter or gradient") -> No
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype of the state and arithmetic for `tensor`."""
     check_supported(tensor)
-    return _WORKING_DTYPES[tensor.dtype]
+    return WORKING_DTYPES[tensor.dtype]
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlopt._checks import check_decay, check_finite
-from torchlopt._precision import widen, working_dtype
+from torchlopt._precision import WORKING_DTYPES, widen, working_dtype
 from torchlopt._tree import Tree, tree_map
 from torchlopt.transform.base import Transform, picklable
 from torchlopt.transform.rules import share_seen
@@ -82,7 +82,7 @@ def ema(decay: float, debias: bool = True, accumulator_dtype: torch.dtype | None
 
 def check_accumulator_dtype(dtype: torch.dtype | None) -> None:
     """Refuse a dtype that cannot hold a gradient."""
-    if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+    if dtype not in (None, *WORKING_DTYPES):
         raise ValueError(f"accumulator_dtype must be None or a floating-point torch.dtype, got {dtype!r}.")
 
 

@@ -5,9 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from torchlopt._files import FileFormat, json_entry, shapes_in, write_tensor_file
+from torchlopt._precision import WORKING_DTYPES
 from torchlopt.learned.rule import RULES, Rule, Theta, check_shapes, check_theta, rule_name, settings_of
 
 WEIGHTS = FileFormat("torchlopt-weights", version=1, max_bytes=2**30, max_header_bytes=2**20)
@@ -48,7 +47,7 @@ def check_savable(rule: Rule) -> None:
 def check_values(theta: Theta) -> None:
     """Refuse weights that would turn every parameter into NaN."""
     for name, value in theta.items():
-        if value.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        if value.dtype not in WORKING_DTYPES:
             raise ValueError(f"The weight {name!r} is {value.dtype}, and must be a floating-point tensor.")
         if not value.isfinite().all():
             raise ValueError(f"The weight {name!r} is not finite. Take weights from before meta-training diverged.")

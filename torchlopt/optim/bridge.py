@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchlopt._checks import check_count
-from torchlopt._precision import check_supported, no_autocast, widen, working_dtype
+from torchlopt._precision import check_supported, is_supported, no_autocast, widen
 from torchlopt.optim.entries import copied, moved, state_difference, unaliased
 from torchlopt.optim.groups import FORMAT_VERSION, Member, check_saved_groups, check_settings, members_of
 from torchlopt.optim.layout import Entries, SplitState, StateLayout, difference
@@ -122,7 +122,8 @@ class TransformOptimizer(torch.optim.Optimizer):
         extra = {} if loss is None else {"loss": scalar_loss(loss)}
         if grads:
             for key, grad in grads.items():
-                _check_gradient(grad, members[key])
+                if not is_supported(grad):
+                    check_supported(grad, f"The gradient of {members[key].label}")
             with no_autocast(next(iter(grads.values())).device):
                 layout, parts = self._complete_state(members)
                 if not self._only_asks_for_state(grads.values()):
@@ -254,10 +255,3 @@ class TransformOptimizer(torch.optim.Optimizer):
             copied(saved_parts.shared, fresh.shared),
             {key: copied(entries, fresh.own[key]) for key, entries in saved_parts.own.items()},
         )
-
-
-def _check_gradient(grad: Tensor, member: Member) -> None:
-    try:
-        working_dtype(grad)
-    except ValueError:
-        check_supported(grad, f"The gradient of {member.label}")
