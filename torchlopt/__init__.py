@@ -1,6 +1,8 @@
-"""Learned optimizers and their meta-training for PyTorch."""
+"""K-FAC, learned optimizers and their meta-training for PyTorch."""
 
-from torchlopt import accumulate, learned, meta, tasks
+from torchlopt import accumulate, kfac, learned, meta, tasks
+from torchlopt.accumulate.drop_in import MultiSteps
+from torchlopt.kfac.drop_in import KFAC
 from torchlopt.learned.optimizer import LearnedOptimizer
 from torchlopt.optim import TransformOptimizer
 from torchlopt.transform import (
@@ -18,7 +20,9 @@ from torchlopt.transform import (
 )
 
 __all__ = [
+    "KFAC",
     "LearnedOptimizer",
+    "MultiSteps",
     "Transform",
     "TransformOptimizer",
     "accumulate",
@@ -27,6 +31,7 @@ __all__ = [
     "apply_updates",
     "chain",
     "clip_by_global_norm",
+    "kfac",
     "learned",
     "linear_schedule",
     "meta",

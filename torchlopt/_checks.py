@@ -1,6 +1,7 @@
 """Checks of arguments, shared so that every message reads alike."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +12,14 @@ def check_count(name: str, value: Any, minimum: int = 1, maximum: int | None = N
     if not is_integer or value < minimum or (maximum is not None and value > maximum):
         bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
         raise ValueError(f"{name} must be an integer {bounds}, got {value!r}.")
+
+
+def check_sizes(name: str, sizes: Any) -> None:
+    """Refuse anything but a list of layer widths."""
+    if not isinstance(sizes, Sequence):
+        raise TypeError(f"{name} must be a list of widths, such as [32], got {sizes!r}.")
+    for size in sizes:
+        check_count(f"Each of {name}", size)
 
 
 def check_finite(name: str, value: Any) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Generator
@@ -28,15 +28,19 @@ def copy_of(key: Generator) -> Generator:
     return Generator(key.device).set_state(key.get_state())
 
 
+def global_generator(device: torch.device) -> Generator:
+    """The generator that code on `device` draws from when it is given none."""
+    if device.type == "cpu":
+        return torch.default_generator
+    backend = torch.get_device_module(device)
+    backend.init()
+    return backend.default_generators[backend.current_device() if device.index is None else device.index]
+
+
 @contextmanager
 def drawing_from(key: Generator) -> Iterator[Generator]:
     """Make code that takes no generator (dropout, `nn.init`) draw from `key`. Gives the global generator."""
-    if key.device.type == "cpu":
-        default = torch.default_generator
-    else:
-        backend = torch.get_device_module(key.device)
-        backend.init()
-        default = backend.default_generators[backend.current_device() if key.device.index is None else key.device.index]
+    default = global_generator(key.device)
     if key is default:
         yield default
         return
@@ -47,3 +51,18 @@ def drawing_from(key: Generator) -> Iterator[Generator]:
     finally:
         key.set_state(default.get_state())
         default.set_state(before)
+
+
+class GlobalDraws:
+    """The global generators of the CPU and of `device`, as they stand now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._keys = [copy_of(global_generator(place)) for place in {torch.device("cpu"), device}]
+
+    @contextmanager
+    def repeated(self) -> Iterator[None]:
+        """Draw from that point on, and afterwards go on as if nothing had been drawn."""
+        with ExitStack() as stack:
+            for key in self._keys:
+                stack.enter_context(drawing_from(key))
+            yield

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_GRAM_STRIP = 128
+
 
 def safe_sqrt(x: Tensor) -> Tensor:
     """A square root whose derivative at 0 is 0, where the true one would turn a meta-gradient into NaN."""
@@ -21,3 +23,17 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return (x.mT if tall else x).reshape(matrices.shape)
+
+
+def gram(rows: Tensor, out: Tensor | None = None) -> Tensor:
+    """`rows.mT @ rows` for a stack of matrices. On a CPU a wide one's upper triangle is copied, not computed."""
+    count, height, width = rows.shape
+    out = rows.new_empty(count, width, width) if out is None else out
+    if count > 1 or rows.device.type != "cpu" or width < 2 * _GRAM_STRIP or height < _GRAM_STRIP // 2:
+        return out.copy_(rows.mT @ rows)
+    matrix, product = rows[0], out[0]
+    for start in range(0, width, _GRAM_STRIP):
+        stop = start + _GRAM_STRIP
+        torch.mm(matrix[:, start:stop].T, matrix[:, :stop], out=product[start:stop, :stop])
+        product[:start, start:stop] = product[start:stop, :start].T
+    return out

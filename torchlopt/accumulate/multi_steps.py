@@ -10,6 +10,7 @@ from torchlopt._checks import check_count, check_not_negative
 from torchlopt._precision import widen
 from torchlopt._tree import Tree, tree_map
 from torchlopt.accumulate.averages import accumulators, check_accumulator_dtype, incremented, stored_like
+from torchlopt.accumulate.skip import SkipRule, verdict_of
 from torchlopt.transform.base import Transform, check_transform
 from torchlopt.transform.schedules import new_counter
 
@@ -50,7 +51,7 @@ class MultiSteps(Transform):
         opt: Transform,
         every_k_schedule: int | Callable[[Tensor], Tensor | int],
         use_grad_mean: bool = True,
-        should_skip_update_fn: Callable[[Tree, Tensor, Tree], tuple[Tensor, Tree]] | None = None,
+        should_skip_update_fn: SkipRule | None = None,
         accumulator_dtype: torch.dtype | None = None,
     ) -> None:
         check_transform("opt", opt)
@@ -79,10 +80,7 @@ class MultiSteps(Transform):
     def _verdict(self, grads: Tree, gradient_step: Tensor, params: Tree) -> tuple[Tensor, Tree]:
         if self._skip_rule is None:
             return torch.zeros_like(gradient_step, dtype=torch.bool), ()
-        should_skip, report = self._skip_rule(grads, gradient_step, params)
-        if not isinstance(should_skip, Tensor) or should_skip.dtype != torch.bool or should_skip.ndim:
-            raise ValueError(f"should_skip_update_fn must return a 0-dim bool tensor first, got {should_skip!r}.")
-        return should_skip, report
+        return verdict_of(self._skip_rule, grads, gradient_step, params)
 
     def _first_state(self, params: Tree, **extra: Any) -> MultiStepsState:
         zeros = accumulators(params, self._dtype)

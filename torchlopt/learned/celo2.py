@@ -123,6 +123,9 @@ class Celo2(PerElementRule):
 class _FusedCelo2(FusedStep):
     """The kernels write the MLP's output, and torch finishes the step."""
 
+    # Orthogonalisation needs whole matrices.
+    _steps_shards = False
+
     def _run(
         self, backend: kernels.Backend, rows: list[Row], state: Tree, loss: Tensor | None, guard: Guard | None
     ) -> tuple[Tensor | bool, State]:

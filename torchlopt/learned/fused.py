@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlopt._precision import no_autocast
+from torchlopt._ranks import is_sharded, local, ranks_of_rows
 from torchlopt._tree import Tree, tree_flatten, tree_map
 from torchlopt.learned import kernels
 from torchlopt.learned.guard import Guard
@@ -32,6 +33,8 @@ class FusedStep:
     With `particle_axes`, theta, the parameters and the state all have that many leading axes, over
     which the optimizers are independent. `over_particles` then maps a function over one such axis.
     """
+
+    _steps_shards = True
 
     def __init__(
         self,
@@ -60,8 +63,8 @@ class FusedStep:
     ) -> Tree:
         check_needs(self._rule, loss=loss)
         params, spec = tree_flatten(params)
-        backend = backend or kernels.backend_for(self._rule, params)
-        if backend is None:
+        backend = backend or kernels.backend_for(self._rule, [local(param) for param in params])
+        if backend is None or (any(map(is_sharded, params)) and not (self._steps_shards and ranks_of_rows(params))):
             return NotImplemented
         tensors = [dict(entries) for entries in spec.flatten_up_to(state["tensors"])]
         lrs = [1.0] * len(params) if lr is None else spec.flatten_up_to(lr)
@@ -84,10 +87,15 @@ class FusedStep:
         operands = [kernels.Operand(rule._features, self._particle_axes, *row) for row in rows]
         with backend(rule._features, rule._network_shape, operands, prepared["decays"], rule._reads) as passes:
             finite = passes.sum_squares()
+            shards = ranks_of_rows([rows[0].param])
+            if shards is not None:
+                finite = passes.join_sums(shards, finite)
             taken = True if guard is None else guard.allows(finite, loss)
             if taken is False:
                 return False, state["model"]
             passes.accumulate(taken)
+            if shards is not None:
+                shards.sum_([passes.moments])
             steering = self._steering(prepared, passes, rows, state, loss, taken)
             passes.apply(steering.networks, steering.gains)
         leading = state["count"].shape

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchlopt._precision import widen
+from torchlopt._ranks import is_sharded
 
 # On a GPU each read of the count is a stall, so skipped steps are reported at most this many steps late.
 _STEPS_BETWEEN_READS = 100
@@ -59,5 +61,6 @@ class Guard:
 
 def all_finite(grads: Iterable[Tensor]) -> bool:
     """Whether every gradient's sum of squares is finite, as the second moments need."""
-    sums = [widen(grad).square().sum() for grad in grads]
+    sums: list[Any] = [widen(grad).square().sum() for grad in grads]
+    sums = [total.full_tensor() if is_sharded(total) else total for total in sums]
     return bool(torch.stack([total.isfinite().to(sums[0].device) for total in sums]).all())

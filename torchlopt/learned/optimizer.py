@@ -4,9 +4,12 @@ import functools
 import hashlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from torchlopt._ranks import several_processes
+from torchlopt.learned import sharded
 from torchlopt.learned.files import check_values
 from torchlopt.learned.fused import FusedStep
 from torchlopt.learned.guard import Guard, all_finite
@@ -34,6 +37,7 @@ class LearnedOptimizer(TransformOptimizer):
         jax_layout: The tensors have their axes in JAX's order. Set it per group.
         embedding: The tensors are embeddings, which implies `jax_layout`. Set it per group.
         fused: Use the fused kernel where it serves. False always runs the plain torch code.
+        multi_device, process_group: As for `TransformOptimizer`. They concern only rules that read the loss.
         **settings: Replace settings of the weight file, such as `step_mult`.
     """
 
@@ -48,6 +52,8 @@ class LearnedOptimizer(TransformOptimizer):
         jax_layout: bool = False,
         embedding: bool = False,
         fused: bool = True,
+        multi_device: bool | None = None,
+        process_group: Any = None,
         **settings: Any,
     ) -> None:
         rule, theta = _resolve(weights, settings)
@@ -61,6 +67,8 @@ class LearnedOptimizer(TransformOptimizer):
             own_lr if lr is None else lr,
             own_decay if weight_decay is None else weight_decay,
             num_steps=num_steps,
+            multi_device=multi_device,
+            process_group=process_group,
         )
 
     @property
@@ -84,14 +92,14 @@ class LearnedOptimizer(TransformOptimizer):
                 )
 
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
-        for member in members.values():
-            if hasattr(member.param, "to_local"):
-                raise ValueError(
-                    f"The {member.label} is sharded (a DTensor), and LearnedOptimizer needs whole tensors. "
-                    "Use DistributedDataParallel instead of FSDP2."
-                )
         marks = {mark: [key for key, member in members.items() if member.group[mark]] for mark in self._marks}
         return super()._init_keywords(members) | marks
+
+    def _extra_keywords(self, loss: Tensor, device: torch.device) -> dict[str, Any]:
+        if self._rule.needs_loss:
+            return super()._extra_keywords(loss, device)
+        # It could only make this rank skip a step that the others take.
+        return {} if several_processes() else {"loss": loss}
 
     def _allows_update(self, grads: dict[str, Tensor], extra: dict[str, Any]) -> bool:
         check_needs(self._rule, loss=extra.get("loss"))
@@ -117,7 +125,8 @@ def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
     step_ = (
         functools.partial(transform.step_, guard=guard) if fused and isinstance(transform.step_, FusedStep) else None
     )
-    return Transform(transform.init, transform.update, name=f"{rule_name(rule)}:{_fingerprint(theta)}", step_=step_)
+    init, update = (functools.partial(function, rule, transform) for function in (sharded.init, sharded.update))
+    return Transform(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}", step_=step_)
 
 
 def _fingerprint(theta: Theta) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from torchlopt._ranks import local
 from torchlopt.optim.groups import Member
 from torchlopt.optim.layout import Entries, SplitState, difference
 
@@ -32,11 +33,22 @@ def copied(saved: Entries, fresh: Entries) -> Entries:
     }
 
 
+def restored(saved: SplitState, fresh: SplitState, members: dict[str, Member]) -> SplitState:
+    """A copy of `saved` with the dtypes and devices of `fresh`, whose names and shapes it must have."""
+    # Merely looking up `optimizer.state[p]` leaves an empty entry behind.
+    saved = SplitState(saved.shared or fresh.shared, {key: own or fresh.own[key] for key, own in saved.own.items()})
+    if problem := state_difference(saved, fresh, members):
+        raise ValueError(f"This state dict belongs to another model or rule: {problem}.")
+    return SplitState(
+        copied(saved.shared, fresh.shared), {key: copied(own, fresh.own[key]) for key, own in saved.own.items()}
+    )
+
+
 def unaliased(parts: SplitState, live: Iterable[Tensor]) -> SplitState:
     """Copy state that is a view of a parameter or gradient. A rule may keep those, but the loop overwrites them."""
-    storages = {tensor.untyped_storage()._cdata for tensor in live}
+    storages = {local(tensor).untyped_storage()._cdata for tensor in live}
     for entries in (parts.shared, *parts.own.values()):
         for name, value in entries.items():
-            if isinstance(value, Tensor) and value.untyped_storage()._cdata in storages:
+            if isinstance(value, Tensor) and local(value).untyped_storage()._cdata in storages:
                 entries[name] = value.clone()
     return parts

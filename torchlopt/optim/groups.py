@@ -38,39 +38,31 @@ def members_of(groups: Sequence[dict[str, Any]]) -> dict[str, Member]:
     return {f"#{member.number}": member for member in members.values()}
 
 
-def check_settings(group: Mapping[str, Any]) -> None:
-    """Refuse a group whose settings are out of range, or would have no effect."""
-    for name in ("lr", "weight_decay"):
+def check_settings(group: Mapping[str, Any], names: Sequence[str] = ("lr", "weight_decay")) -> None:
+    """Refuse a group whose settings `names` are out of range, or that has others which would have no effect."""
+    for name in names:
         value = group.get(name)
         check_not_negative(name, value.item() if isinstance(value, Tensor) and value.numel() == 1 else value)
     for name in _FOREIGN_SETTINGS:
-        if name in group:
+        if name in group and name not in names:
             raise ValueError(
                 f"A param group sets {name!r}, which this optimizer does not read from groups. "
-                "Remove it: only lr and weight_decay act on the finished update."
+                f"Remove it: only {' and '.join(names)} have an effect."
             )
 
 
 def check_saved_groups(state_dict: Any, groups: Sequence[dict[str, Any]], rule: str) -> None:
     """Refuse a state dict of another format, rule or grouping."""
-    saved_groups = state_dict.get("param_groups")
-    if not isinstance(saved_groups, list | tuple) or not isinstance(state_dict.get("state"), Mapping):
-        raise ValueError(
-            "This is not an optimizer's state dict: it lacks 'state' or 'param_groups'. "
-            "Pass what optimizer.state_dict() returned."
-        )
-    for saved in saved_groups:
-        version = saved.get("format_version")
-        if version is None:
+    check_is_state_dict(state_dict)
+    for saved in state_dict["param_groups"]:
+        if "multi_steps" in saved:
+            raise ValueError("This state dict was saved by MultiSteps. Wrap the optimizer as it was in the saved run.")
+        if saved.get("format_version") is None:
             raise ValueError(
                 f"This state dict was not saved by a torchlopt optimizer, so {rule} cannot resume from it. "
                 "Load only the model's weights, and let this optimizer start afresh."
             )
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"This state dict has format version {version!r}, and this torchlopt reads version {FORMAT_VERSION}. "
-                "Upgrade torchlopt."
-            )
+        check_version(saved["format_version"], FORMAT_VERSION)
         if saved.get("rule") != rule:
             raise ValueError(
                 f"This state dict was saved by the rule {saved.get('rule')!r}, and this optimizer runs {rule!r}. "
@@ -78,6 +70,30 @@ def check_saved_groups(state_dict: Any, groups: Sequence[dict[str, Any]], rule: 
             )
         if not isinstance(saved.get("shared_state"), Mapping) or "params" not in saved:
             raise ValueError("This state dict is damaged: a param group lacks 'params' or 'shared_state'.")
+    check_group_sizes(state_dict["param_groups"], groups)
+
+
+def check_is_state_dict(state_dict: Any) -> None:
+    """Refuse what no optimizer has saved."""
+    groups = state_dict.get("param_groups")
+    if not isinstance(groups, list | tuple) or not groups or not isinstance(state_dict.get("state"), Mapping):
+        raise ValueError(
+            "This is not an optimizer's state dict: it lacks 'state' or 'param_groups'. "
+            "Pass what optimizer.state_dict() returned."
+        )
+
+
+def check_version(found: Any, known: int) -> None:
+    """Refuse a format that this release does not read."""
+    if found != known:
+        raise ValueError(
+            f"This state dict has format version {found!r}, and this torchlopt reads version {known}. "
+            "Upgrade torchlopt."
+        )
+
+
+def check_group_sizes(saved_groups: Sequence[Mapping[str, Any]], groups: Sequence[dict[str, Any]]) -> None:
+    """Refuse groups of other sizes."""
     saved_sizes, sizes = ([len(group["params"]) for group in side] for side in (saved_groups, groups))
     if saved_sizes != sizes:
         raise ValueError(

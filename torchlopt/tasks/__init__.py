@@ -2,11 +2,13 @@
 
 from torchlopt.tasks.base import Task, TaskFamily, single_task_to_family
 from torchlopt.tasks.batches import Datasets
-from torchlopt.tasks.classification import ImageData, image_mlp
 from torchlopt.tasks.digits import load_digits
 from torchlopt.tasks.fashion_mnist import load_fashion_mnist
+from torchlopt.tasks.images import ImageData, image_autoencoder, image_convnet, image_mlp
+from torchlopt.tasks.language import char_transformer
 from torchlopt.tasks.module_task import ModuleTask
 from torchlopt.tasks.reparam import ReparamWeights, ReparamWeightsFamily
+from torchlopt.tasks.text import load_python_docs
 
 __all__ = [
     "Datasets",
@@ -16,8 +18,12 @@ __all__ = [
     "ReparamWeightsFamily",
     "Task",
     "TaskFamily",
+    "char_transformer",
+    "image_autoencoder",
+    "image_convnet",
     "image_mlp",
     "load_digits",
     "load_fashion_mnist",
+    "load_python_docs",
     "single_task_to_family",
 ]

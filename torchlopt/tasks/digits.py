@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from torchlopt.tasks.classification import ImageData
+from torchlopt.tasks.images import ImageData
 
 
 def load_digits() -> ImageData:

@@ -12,8 +12,8 @@ from pathlib import Path
 from torch import Tensor
 
 from torchlopt._files import write_atomically
-from torchlopt.tasks.classification import ImageData
 from torchlopt.tasks.idx import read_idx
+from torchlopt.tasks.images import ImageData
 
 _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 _URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"

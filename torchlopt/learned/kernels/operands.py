@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlopt._precision import check_supported
+from torchlopt._ranks import is_sharded, local
 from torchlopt.learned.features import Accumulators, Features, Kind
 from torchlopt.learned.layout import axes_of_state
 from torchlopt.learned.rule import Shape
@@ -44,9 +45,23 @@ class Operand:
 
     With `matrix_axes`, each matrix along those axes is a slice of its own, and the update is written
     to `output`, which has those axes last.
+
+    Of a DTensor that is split by rows, it takes this rank's. `shared_sums` are then those that span the shards.
     """
 
-    __slots__ = ("_copied_from", "geometry", "grad", "lr", "output", "param", "particles", "state", "weight_decay")
+    __slots__ = (
+        "_copied_from",
+        "_sharded",
+        "geometry",
+        "grad",
+        "lr",
+        "output",
+        "param",
+        "particles",
+        "shared_sums",
+        "state",
+        "weight_decay",
+    )
 
     def __init__(
         self,
@@ -76,6 +91,10 @@ class Operand:
         if grad.dtype not in STORAGE or grad.layout != torch.strided:
             check_supported(grad)
             grad = grad.float()
+        self._sharded, self.shared_sums = None, slice(0)
+        if is_sharded(param):
+            self._sharded, param, grad = param, local(param), local(grad)
+            self.geometry, self.shared_sums = _shard_of(self.geometry, self._sharded.shape, len(param), dict(shapes))
         state_axes = None
         if order is not None:
             leading, axes = range(particle_axes), [particle_axes + axis for axis in order]
@@ -83,7 +102,7 @@ class Operand:
             state_axes = [*leading, *(axis + 1 for axis in axes)]
             state_axes.insert(particle_axes + sliced, particle_axes)
         self.param, self.grad, self.lr, self.weight_decay = param.contiguous(), grad.contiguous(), lr, weight_decay
-        self.state = [None if name is None else _arranged(state, name, device, state_axes) for name in names]
+        self.state = [None if name is None else local(_arranged(state, name, device, state_axes)) for name in names]
         self.output = None if matrix_axes is None else torch.empty_like(self.param, dtype=torch.float32)
         self._copied_from = None if self.param is param or matrix_axes else param
 
@@ -100,7 +119,7 @@ class Operand:
     @property
     def written(self) -> list[Tensor]:
         """What the passes write through raw pointers."""
-        return [value for value in (self.param, *self.state) if value is not None]
+        return [value for value in (self.param, self._sharded, *self.state) if value is not None]
 
     def write_back(self) -> None:
         """Finish a step on a parameter that had to be copied."""
@@ -158,6 +177,19 @@ def _describe(
     geometry = _factored(shape[sliced:], axes[0] - sliced, axes[1] - sliced)._replace(slices=math.prod(shape[:sliced]))
     names = ("momentum", "rms", *(("row", "column") if geometry.factoring == LONGEST_IS_X else ("column", "row")))
     return geometry, math.prod(leading), names
+
+
+def _shard_of(
+    whole: Geometry, shape: torch.Size, rows: int, state_shapes: dict[str, torch.Size]
+) -> tuple[Geometry, slice]:
+    """The geometry of `rows` of the tensor's rows, and where the sums over its first axis lie."""
+    if whole.factoring == UNFACTORED:
+        return whole._replace(y=whole.y // shape[0] * rows), slice(0)
+    if all(state_shapes[name][1] == shape[0] for name in ("row", "column")):
+        return whole._replace(outer=whole.outer // shape[0] * rows), slice(0)
+    if whole.x == 1:
+        return whole._replace(y=rows), slice(rows, rows + 1)
+    return whole._replace(x=rows), slice(whole.middle * whole.y * whole.inner)
 
 
 def _factored(shape: Sequence[int], longest: int, next_longest: int) -> Geometry:

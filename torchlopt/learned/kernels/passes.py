@@ -8,6 +8,7 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
+from torchlopt._ranks import Ranks
 from torchlopt.learned.features import DECAY_COUNT, Features
 from torchlopt.learned.kernels.operands import Operand
 from torchlopt.learned.network import NetworkShape
@@ -51,6 +52,16 @@ class Passes(ABC):
     @abstractmethod
     def sum_squares(self) -> Tensor | bool:
         """Fill `sums`, and return whether the gradients are finite. No state changes."""
+
+    def join_sums(self, shards: Ranks, finite: Tensor | bool) -> Tensor | bool:
+        """After the first pass, add up the sums that span the shards. Returns whether all gradients are finite."""
+        failures = (~torch.as_tensor(finite, device=self.sums.device)).float()
+        parts = (
+            self.sums[offset:][operand.shared_sums]
+            for operand, offset in zip(self._operands, self.sum_offsets, strict=False)
+        )
+        shards.sum_([failures, *parts])
+        return failures == 0 if isinstance(finite, Tensor) else not failures
 
     @abstractmethod
     def accumulate(self, taken: Tensor | bool) -> None:

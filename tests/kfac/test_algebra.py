@@ -1,0 +1,66 @@
+"""The products and decompositions under the blocks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from tests.helpers import randn
+from tests.kfac.forms import close
+from torchlopt._ranks import ALONE
+from torchlopt.kfac.blocks.base import Decomposition
+from torchlopt.kfac.inversion import decompose
+from torchlopt.kfac.patches import Window, patch_moments, patches
+from torchlopt.linalg import gram
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@given(pairs(1, 4), pairs(1, 2), pairs(0, 4), pairs(1, 3), pairs(1, 6), st.sampled_from([1, 16]))
+def test_patches_and_their_moments_are_unfolds(kernel, stride, padding, dilation, size, channels):
+    assume(all(n + 2 * p > d * (k - 1) for n, p, d, k in zip(size, padding, dilation, kernel, strict=True)))
+    images, window = randn(2, channels, *size), Window.of(torch.empty(1, 1, *kernel), stride, padding, dilation)
+    rows = F.unfold(images, kernel, dilation, padding, stride).mT.flatten(0, 1)
+    close(patches(images, window)[:, 0], rows)
+    close(patch_moments(images, window), ((rows.T @ rows)[None], rows.sum(0)[None]))
+
+
+@pytest.mark.parametrize("width", [255, 256, 300])
+def test_gram_by_strips_is_the_plain_product(width):
+    rows = randn(1, 70, width)
+    close(gram(rows), rows.mT @ rows)
+
+
+def inverse_of(matrices, shift):
+    return Decomposition(matrices, matrices.new_full((len(matrices),), shift), ("inverse",))
+
+
+def test_matrices_of_equal_size_are_inverted_in_one_batch(monkeypatch, device):
+    factors = [gram(randn(1, 9, size, seed=seed).to(device)) for seed, size in enumerate([4, 5, 4, 4])]
+    batches, cholesky = [], torch.linalg.cholesky_ex
+    monkeypatch.setattr(
+        torch.linalg, "cholesky_ex", lambda matrices: batches.append(len(matrices)) or cholesky(matrices)
+    )
+    results = decompose([inverse_of(factor, 0.5) for factor in factors], ALONE)
+    assert batches == [3, 1]
+    close(results, [[torch.linalg.inv(f + 0.5 * torch.eye(f.shape[1]).to(f))] for f in factors])
+
+
+def test_a_singular_or_slightly_indefinite_factor_gets_a_positive_inverse():
+    singular = gram(1e4 * randn(1, 2, 30).float())
+    indefinite = singular - 1e-5 * singular[0].trace() * torch.eye(30)
+    for (inverse,) in decompose([inverse_of(singular, 1e-12), inverse_of(indefinite, 1e-12)], ALONE):
+        assert inverse.dtype == torch.float32
+        assert (inverse[0].diag() > 0).all()
+        assert inverse.isfinite().all()
+
+
+def test_a_hopeless_matrix_fails_alone():
+    good = gram(randn(1, 9, 3))
+    results = decompose(
+        [inverse_of(-good, 0.1), inverse_of(good, 0.1), Decomposition(good * torch.nan, None, ())], ALONE
+    )
+    assert [result is None for result in results] == [True, False, True]

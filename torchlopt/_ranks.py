@@ -1,0 +1,99 @@
+"""Sums and broadcasts over the processes of a `torch.distributed` group, or over this one alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_BUCKET_ELEMENTS = 2**22
+
+
+def several_processes() -> bool:
+    """Whether this process is one of several under `torch.distributed`."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether `tensor` is a DTensor. Importing that class would take a second."""
+    return hasattr(tensor, "to_local")
+
+
+class Ranks:
+    """The members of `group`, None being the default group. All must make the same calls in the same order."""
+
+    def __init__(self, group: Any = None, joined: bool = True) -> None:
+        self._group = group
+        self.size, self.rank = (dist.get_world_size(group), dist.get_rank(group)) if joined else (1, 0)
+
+    def sum_(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        self._exchange(tensors, lambda flat: dist.all_reduce(flat, group=self._group))
+
+    def broadcast_(self, tensors: Sequence[Tensor], source: int) -> None:
+        """Replace each tensor by that of the rank `source`."""
+        self._exchange(tensors, lambda flat: dist.broadcast(flat, group=self._group, group_src=source))
+
+    def table(self, numbers: Sequence[float], device: torch.device) -> Tensor:
+        """Every rank's `numbers`, a row each, on the CPU."""
+        rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
+        rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(rows := rows.to(device), group=self._group)
+        return rows.cpu()
+
+    def mean(self, numbers: Sequence[float], device: torch.device) -> list[float]:
+        """The mean of each number over the ranks."""
+        return list(numbers) if self.size == 1 else self.table(numbers, device).mean(0).tolist()
+
+    def _exchange(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) -> None:
+        if self.size == 1:
+            return
+        for bucket in _buckets(tensors):
+            collective(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+
+ALONE = Ranks(joined=False)
+
+
+def check_group(multi_device: bool | None, process_group: Any) -> None:
+    """Refuse a group that would not be used."""
+    if process_group is not None and multi_device is False:
+        raise ValueError("process_group has no effect with multi_device=False. Pass multi_device=True, or no group.")
+
+
+def ranks_of(multi_device: bool | None, process_group: Any) -> Ranks:
+    """The processes that these two arguments of an optimizer mean. None means all, if there are several."""
+    if multi_device and not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("multi_device=True needs torch.distributed. Call init_process_group first.")
+    return Ranks(process_group) if multi_device or (multi_device is None and several_processes()) else ALONE
+
+
+def ranks_of_rows(tensors: Sequence[Any]) -> Ranks | None:
+    """The processes among which all these DTensors' rows are shared out, if that is how they are split."""
+    layouts = {(tensor.device_mesh, tuple(tensor.placements)) if is_sharded(tensor) else None for tensor in tensors}
+    if len(layouts) != 1 or None in layouts:
+        return None
+    mesh, placements = tensors[0].device_mesh, tensors[0].placements
+    split = [axis for axis, place in enumerate(placements) if not place.is_replicate()]
+    is_by_rows = len(split) == 1 and type(placements[split[0]]).__name__ == "Shard" and placements[split[0]].dim == 0
+    return Ranks(mesh.get_group(split[0])) if is_by_rows else None
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, and any other tensor itself."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Few enough for latency not to matter, and small enough for the copy not to."""
+    buckets = defaultdict(list)
+    offset = 0
+    for tensor in tensors:
+        offset += tensor.numel()
+        buckets[tensor.dtype, tensor.device, offset // _BUCKET_ELEMENTS].append(tensor)
+    return list(buckets.values())

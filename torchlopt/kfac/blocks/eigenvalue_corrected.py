@@ -1,0 +1,42 @@
+"""EKFAC (George et al. 2018)."""
+
+import torch
+from torch import Tensor
+
+from torchlopt.kfac.blocks.base import BlockState, Shapes
+from torchlopt.kfac.blocks.kronecker import Kronecker
+from torchlopt.kfac.evidence import Evidence
+
+
+class EKFAC(Kronecker):
+    """The Kronecker factors' eigenvectors, with the block's own diagonal in that basis as eigenvalues.
+
+    That diagonal is a moving average which restarts whenever the basis changes. The basis is known only in the step,
+    so each layer's inputs and output gradients are kept until then.
+    """
+
+    def init(self, dtype: torch.dtype, device: torch.device) -> BlockState:
+        return super().init(dtype, device) | {"scales_weight": 0.0}
+
+    def state_shapes(self) -> Shapes:
+        return super().state_shapes() | {"scales": self.layer.shape}
+
+    def measure_scales(self, state: BlockState, evidence: Evidence) -> Tensor:
+        """One probe's share of the diagonal."""
+
+        def rotate(side: int, rows: Tensor) -> Tensor:
+            vectors = state.get(f"{self._sides[side]}_vectors")
+            return rows if vectors is None else torch.einsum("ntgi,gij->ntgj", rows, vectors)
+
+        return evidence.squared_gradients(rotate)
+
+    def multiply(self, state: BlockState, matrices: Tensor) -> Tensor:
+        return self._scaled_in_eigenbasis(state, matrices, self._eigenvalues(state))
+
+    @property
+    def _in_eigenbasis(self) -> bool:
+        return True
+
+    def _eigenvalues(self, state: BlockState) -> Tensor:
+        # A basis that changed on a step with no curvature update has no diagonal yet.
+        return state["scales"] if state["scales_weight"] else super()._eigenvalues(state)

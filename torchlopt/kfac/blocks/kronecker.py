@@ -1,0 +1,191 @@
+"""Kronecker-factored blocks. A factor is a stack of matrices, one for each group, or of their diagonals."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from torchlopt.kfac.blocks.base import INPUT, Block, BlockState, Decomposition, Shapes, Tensors, add_into
+from torchlopt.kfac.calls import Call, MatrixCall, second_moments
+from torchlopt.kfac.evidence import Evidence, appended_to
+
+# The sums of a tied layer's transposed uses, whose inputs lie on the other side.
+_SWAPPED = "swapped_"
+
+
+class Kronecker(Block):
+    """block @ V = G V A, with A the mean of a a^T over all rows of the input, and G the sum of d d^T.
+
+    The damping is split between the factors by their mean eigenvalues. With `use_exact_inverses` it is added to the
+    products of their eigenvalues instead. A side of more than `max_factor_size` features keeps only its diagonal.
+    """
+
+    def describe(self) -> str:
+        sides = (f"diag({self._size[name]})" if self._diagonal[name] else str(self._size[name]) for name in self._sides)
+        groups = self.layer.shape[0]
+        return f"{type(self).__name__} {' x '.join(sides)}" + (f", {groups} groups" if groups > 1 else "")
+
+    def state_shapes(self) -> Shapes:
+        shapes = {name: self._shape(name) for name in "AG"}
+        if not self._in_eigenbasis:
+            return shapes | {f"{name}_inverse": shape for name, shape in shapes.items()}
+        values = {f"{name}_values": shape[:2] for name, shape in shapes.items()}
+        return shapes | values | {f"{name}_vectors": shape for name, shape in shapes.items() if len(shape) == 3}
+
+    def sum_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for kind, (inputs, outputs) in [("", "AG"), (_SWAPPED, "GA")][: 1 + self.layer.tied]:
+            shapes |= {
+                f"{INPUT}{kind}A": self._shape(inputs),
+                f"{INPUT}{kind}rows": (),
+                f"{kind}G": self._shape(outputs),
+            }
+        return shapes
+
+    def measure_inputs(self, evidence: Evidence) -> Tensors:
+        sums: Tensors = {}
+        for call, d in evidence.matrix_calls():
+            kind, (side, _) = self._kind(call)
+            total, rows = self._input_sum(call, d.dtype, self._diagonal[side], evidence.batch_size)
+            add_into(sums, {f"{INPUT}{kind}A": total, f"{INPUT}{kind}rows": d.new_full((), rows)})
+        return sums
+
+    def measure(self, evidence: Evidence) -> Tensors:
+        sums: Tensors = {}
+        for call, d in evidence.matrix_calls():
+            kind, (_, side) = self._kind(call)
+            add_into(sums, {f"{kind}G": self._output_sum(call, d, self._diagonal[side], evidence.batch_size)})
+        for stack in evidence.whole_gradients():
+            # With no rows to go by, the factors are the two partial traces of the gradients' outer products.
+            stack = stack.mT if self.layer.transposed else stack
+            outputs, inputs = stack.permute(0, 3, 1, 2).flatten(0, 1), stack.transpose(1, 2).flatten(0, 1)
+            found = {f"{INPUT}A": second_moments(inputs, self._diagonal["A"])}
+            found |= {"G": second_moments(outputs, self._diagonal["G"])}
+            add_into(sums, found | {f"{INPUT}rows": _trace(found["G"]).mean()})
+        return sums
+
+    def statistics(self, sums: Tensors) -> Tensors:
+        uses = []
+        for kind in ("", _SWAPPED):
+            if f"{kind}G" in sums:
+                inputs = sums[f"{INPUT}{kind}A"].div_(_nonzero(sums[f"{INPUT}{kind}rows"]))
+                uses.append((inputs, sums[f"{kind}G"]) if kind else (sums[f"{kind}G"], inputs))
+        if not self.layer.tied:
+            return dict(zip("GA", uses[0], strict=True))
+        # This keeps both partial traces of the sum over the uses.
+        first = functools.reduce(torch.add, (_scaled(p, _trace(q)) for p, q in uses))
+        second = functools.reduce(torch.add, (_scaled(q, _trace(p)) for p, q in uses))
+        return {"G": first, "A": _scaled(second, 1 / _nonzero(_trace(first)))}
+
+    def refresh(self, state: BlockState, damping: float) -> tuple[Tensors, list[Decomposition]]:
+        known, wanted = {}, []
+        if self._in_eigenbasis:
+            for name in "AG":
+                if self._diagonal[name]:
+                    known[f"{name}_values"] = state[name].clone()
+                else:
+                    wanted.append(Decomposition(state[name], None, (f"{name}_values", f"{name}_vectors")))
+            return known, wanted
+        for name, (factor, shift) in self._damped_factors(state, damping).items():
+            if self._diagonal[name]:
+                known[f"{name}_inverse"] = 1 / (factor + shift[:, None])
+            else:
+                wanted.append(Decomposition(factor, shift, (f"{name}_inverse",)))
+        return known, wanted
+
+    def precondition(self, state: BlockState, matrices: Tensor, damping: float) -> Tensor:
+        if not self._in_eigenbasis:
+            return _between(*(state[f"{name}_inverse"] for name in self._sides), matrices)
+        return self._scaled_in_eigenbasis(state, matrices, 1 / (self._eigenvalues(state) + damping))
+
+    def multiply(self, state: BlockState, matrices: Tensor) -> Tensor:
+        return _between(*(state[name] for name in self._sides), matrices)
+
+    @property
+    def _in_eigenbasis(self) -> bool:
+        return self.use_exact_inverses
+
+    @functools.cached_property
+    def _sides(self) -> str:
+        """The factors on the left and on the right of the layer's matrices."""
+        return "AG" if self.layer.transposed else "GA"
+
+    @functools.cached_property
+    def _size(self) -> dict[str, int]:
+        return dict(zip(self._sides, self.layer.shape[1:], strict=True))
+
+    @functools.cached_property
+    def _diagonal(self) -> dict[str, bool]:
+        inputs = self._size["A"] - (len(self.layer.slots) - 1)
+        return {
+            "A": inputs > self.max_factor_size or self.layer.tag == "embedding",
+            "G": self._size["G"] > self.max_factor_size,
+        }
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return (self.layer.shape[0], *[self._size[name]] * (1 if self._diagonal[name] else 2))
+
+    def _kind(self, call: Call) -> tuple[str, str]:
+        """The prefix of a call's sums, and the factors that its inputs and its outputs feed."""
+        return ("", "AG") if call.use.transposed == self.layer.transposed else (_SWAPPED, "GA")
+
+    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, int]:
+        return call.input_sum(dtype, diagonal, appended_to(call, self.layer)), call.count_rows()
+
+    def _output_sum(self, call: MatrixCall, d: Tensor, diagonal: bool, batch_size: int) -> Tensor:
+        return call.output_sum(d, diagonal)
+
+    def _damped_factors(self, state: BlockState, damping: float) -> dict[str, tuple[Tensor, Tensor]]:
+        """For each side, a factor and a shift of its diagonal, whose inverses precondition."""
+        means = {name: _trace(state[name]) / self._size[name] for name in "AG"}
+        for scalar, other in ("AG", "GA"):
+            if self._size[scalar] == 1:
+                ones = torch.ones_like(means[scalar])
+                return {
+                    scalar: (torch.zeros_like(state[scalar]), ones),
+                    other: (_scaled(state[other], means[scalar]), damping * ones),
+                }
+        alive = (means["A"] > 0) & (means["G"] > 0)
+        pi = torch.where(alive, means["A"].sqrt() / means["G"].sqrt(), 1)
+        factors = {name: state[name] if alive.all() else _scaled(state[name], alive) for name in "AG"}
+        return {"A": (factors["A"], damping**0.5 * pi), "G": (factors["G"], damping**0.5 / pi)}
+
+    def _eigenvalues(self, state: BlockState) -> Tensor:
+        left, right = (state[f"{name}_values"] for name in self._sides)
+        return left[:, :, None] * right[:, None, :]
+
+    def _scaled_in_eigenbasis(self, state: BlockState, matrices: Tensor, scales: Tensor) -> Tensor:
+        left, right = (state.get(f"{name}_vectors") for name in self._sides)
+        rotated = _between(None if left is None else left.mT, right, matrices)
+        return _between(left, None if right is None else right.mT, rotated * scales)
+
+
+class KroneckerReduce(Kronecker):
+    """For models that pool over positions: each example is one row, with a averaged and d summed over positions."""
+
+    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, int]:
+        rows = call.by_example(call.input_rows(dtype), batch_size).mean(1)
+        return second_moments(rows, diagonal, appended_to(call, self.layer)), len(rows)
+
+    def _output_sum(self, call: MatrixCall, d: Tensor, diagonal: bool, batch_size: int) -> Tensor:
+        return second_moments(call.by_example(call.output_rows(d), batch_size).sum(1), diagonal)
+
+
+def _between(left: Tensor | None, right: Tensor | None, matrices: Tensor) -> Tensor:
+    if left is not None:
+        matrices = torch.bmm(left, matrices) if left.ndim == 3 else left[:, :, None] * matrices
+    if right is not None:
+        matrices = torch.bmm(matrices, right) if right.ndim == 3 else matrices * right[:, None, :]
+    return matrices
+
+
+def _trace(factor: Tensor) -> Tensor:
+    return (factor.diagonal(dim1=1, dim2=2) if factor.ndim == 3 else factor).sum(1)
+
+
+def _scaled(factor: Tensor, by_group: Tensor) -> Tensor:
+    return factor * by_group.view(-1, *[1] * (factor.ndim - 1))
+
+
+def _nonzero(divisor: Tensor) -> Tensor:
+    return torch.where(divisor == 0, 1, divisor)

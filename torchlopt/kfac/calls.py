@@ -1,0 +1,226 @@
+"""Recorded calls of layers. Each turns its input a, and a probe's gradient d at its output, into rows."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchlopt._precision import widen
+from torchlopt.kfac.layers import MATRIX_TAGS, Layer, Use
+from torchlopt.kfac.patches import Window, patch_moments, patches
+from torchlopt.linalg import gram
+
+
+class Call(ABC):
+    """One call. It holds no part of the autograd graph, since the graph holds it.
+
+    Of two calls that report one parameter, that with the higher `trust` counts: a tag by hand has 2, an operation 1,
+    and a registered module's input and output 0.
+    """
+
+    def __init__(self, use: Use, output: Tensor) -> None:
+        self.use, self.shape, self.dtype = use, output.shape, output.dtype
+        self.trust = 1 + use.by_hand
+
+    def serves(self, layer: Layer) -> bool:
+        """Whether this call, which uses the layer's lead slot, does so in the way the layer is laid out for."""
+        if layer.weight is None:
+            return self.use.bias == layer.bias
+        same_kind = (self.use.tag in MATRIX_TAGS) == (layer.tag in MATRIX_TAGS) and self.use.groups == layer.shape[0]
+        same_sides = layer.tied or self.use.transposed == layer.transposed
+        return layer.tag != "generic" and self.use.weight == layer.weight and same_kind and same_sides
+
+    @abstractmethod
+    def shift_gradients(self, d: Tensor, batch_size: int) -> Tensor:
+        """The gradient of the bias, a row for each example."""
+
+
+class MatrixCall(Call):
+    """A weight applied to rows. Rows have the shape (rows, groups, features)."""
+
+    @abstractmethod
+    def input_rows(self, dtype: torch.dtype) -> Tensor:
+        """The rows a."""
+
+    @abstractmethod
+    def output_rows(self, d: Tensor) -> Tensor:
+        """The rows d."""
+
+    @abstractmethod
+    def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
+        """Part the axis of rows into examples and positions."""
+
+    @abstractmethod
+    def count_rows(self) -> int:
+        """R."""
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
+        """The sum of a a^T, or its diagonal. Unless `appended` is None, each a ends in that value."""
+        return second_moments(self.input_rows(dtype), diagonal, appended)
+
+    def output_sum(self, d: Tensor, diagonal: bool) -> Tensor:
+        """The sum of d d^T, or its diagonal."""
+        return second_moments(self.output_rows(d), diagonal)
+
+    def shift_gradients(self, d: Tensor, batch_size: int) -> Tensor:
+        return self.by_example(self.output_rows(d), batch_size).sum(1).flatten(1)
+
+
+class DenseCall(MatrixCall):
+    """y = a @ W.T + b over any leading axes.
+
+    Inside attention, `columns` picks this layer's outputs, rows are time-major over `sequences` examples, and the
+    layers that read one input share its sums through `memo`.
+    """
+
+    def __init__(
+        self,
+        use: Use,
+        output: Tensor,
+        inputs: Tensor,
+        columns: slice = slice(None),
+        sequences: int | None = None,
+        memo: dict[tuple[bool, float | None], Tensor] | None = None,
+    ) -> None:
+        super().__init__(use, output)
+        self._inputs, self._columns, self._sequences, self._memo = inputs.detach(), columns, sequences, memo
+
+    def input_rows(self, dtype: torch.dtype) -> Tensor:
+        return self._inputs.reshape(-1, 1, self._inputs.shape[-1]).to(dtype)
+
+    def output_rows(self, d: Tensor) -> Tensor:
+        return d.reshape(-1, 1, self.shape[-1])[..., self._columns]
+
+    def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
+        if self._sequences is not None:
+            return rows.unflatten(0, (-1, self._sequences)).transpose(0, 1)
+        return _by_example(rows, self.shape[:-1], batch_size)
+
+    def count_rows(self) -> int:
+        return self.shape[:-1].numel()
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
+        if self._memo is None:
+            return super().input_sum(dtype, diagonal, appended)
+        if (diagonal, appended) not in self._memo:
+            self._memo[diagonal, appended] = super().input_sum(dtype, diagonal, appended)
+        return self._memo[diagonal, appended].clone()
+
+
+class EmbeddingCall(MatrixCall):
+    """A dense layer with one-hot inputs. Rows at `padding_idx` count, and add to no sum."""
+
+    def __init__(self, use: Use, output: Tensor, tokens: Tensor, vocabulary: int, padding_idx: int | None) -> None:
+        super().__init__(use, output)
+        self._tokens, self._vocabulary = tokens.flatten().to(torch.int64, copy=True), vocabulary
+        self._padding = None if padding_idx is None else padding_idx % vocabulary
+
+    def input_rows(self, dtype: torch.dtype) -> Tensor:
+        rows = torch.zeros(len(self._tokens), self._vocabulary, dtype=dtype, device=self._tokens.device)
+        return self._unpadded(rows.scatter_(1, self._tokens[:, None], 1))
+
+    def output_rows(self, d: Tensor) -> Tensor:
+        return self._unpadded(d.reshape(-1, self.shape[-1]))
+
+    def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
+        return _by_example(rows, self.shape[:-1], batch_size)
+
+    def count_rows(self) -> int:
+        return len(self._tokens)
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
+        counts = torch.bincount(self._tokens, minlength=self._vocabulary + (appended is not None)).to(dtype)
+        if self._padding is not None:
+            counts[self._padding] = 0
+        return (counts if diagonal else counts.diag()).unsqueeze(0)
+
+    def _unpadded(self, rows: Tensor) -> Tensor:
+        return (rows if self._padding is None else rows * (self._tokens != self._padding)[:, None]).unsqueeze(1)
+
+
+class ConvCall(MatrixCall):
+    """A row for each example and output position."""
+
+    def __init__(self, use: Use, output: Tensor, images: Tensor, window: Window) -> None:
+        super().__init__(use, output)
+        self._window = window
+        self._images = images.detach() if images.ndim == len(window.kernel) + 2 else images.detach().unsqueeze(0)
+        self._positions = self.shape[-len(window.kernel) :].numel()
+
+    def input_rows(self, dtype: torch.dtype) -> Tensor:
+        return patches(self._images.to(dtype), self._window)
+
+    def output_rows(self, d: Tensor) -> Tensor:
+        return self._by_channel(d).permute(0, 3, 1, 2).flatten(0, 1)
+
+    def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
+        return rows.unflatten(0, (len(self._images), -1))
+
+    def count_rows(self) -> int:
+        return len(self._images) * self._positions
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
+        if diagonal:
+            return super().input_sum(dtype, diagonal, appended)
+        products, sums = patch_moments(self._images.to(dtype), self._window)
+        return (
+            products if appended is None else _border(F.pad(products, (0, 1, 0, 1)), sums, self.count_rows(), appended)
+        )
+
+    def output_sum(self, d: Tensor, diagonal: bool) -> Tensor:
+        planes = self._by_channel(d)
+        if diagonal or not planes.is_contiguous() or self._positions < planes.shape[2]:
+            return super().output_sum(d, diagonal)
+        # One product per example needs no transposed copy of d.
+        return (planes @ planes.mT).sum(0)
+
+    def _by_channel(self, d: Tensor) -> Tensor:
+        return d.reshape(len(self._images), self._window.groups, -1, self._positions)
+
+
+class ScaleCall(Call):
+    """y = normalised() * scale + shift. The parameters span the last `trailing` axes, or if that is 0 axis 1."""
+
+    def __init__(self, use: Use, output: Tensor, normalised: Callable[[], Tensor], trailing: int) -> None:
+        super().__init__(use, output)
+        self._normalised, self._trailing = normalised, trailing
+
+    def shift_gradients(self, d: Tensor, batch_size: int) -> Tensor:
+        if not self._trailing:
+            return d.reshape(*self.shape[:2], -1).sum(2)
+        leading = self.shape[: -self._trailing]
+        return _by_example(d.reshape(leading.numel(), -1), leading, batch_size).sum(1)
+
+    def scale_gradients(self, d: Tensor, batch_size: int) -> Tensor:
+        """The gradient of the scale, a row for each example."""
+        return self.shift_gradients(d * widen(self._normalised()), batch_size)
+
+
+def second_moments(rows: Tensor, diagonal: bool, appended: float | None = None) -> Tensor:
+    """The sum of row row^T for each group, or its diagonal. Unless `appended` is None, each row ends in that value."""
+    count, groups, width = rows.shape
+    if diagonal:
+        squares = rows.square().sum(0)
+        return squares if appended is None else F.pad(squares, (0, 1), value=count * appended**2)
+    if appended is None:
+        return gram(rows.transpose(0, 1))
+    products = rows.new_empty(groups, width + 1, width + 1)
+    gram(rows.transpose(0, 1), out=products[:, :-1, :-1])
+    return _border(products, rows.sum(0), count, appended)
+
+
+def _border(products: Tensor, sums: Tensor, count: int, appended: float) -> Tensor:
+    products[:, -1, :-1] = products[:, :-1, -1] = appended * sums
+    products[:, -1, -1] = count * appended**2
+    return products
+
+
+def _by_example(rows: Tensor, leading: torch.Size, batch_size: int) -> Tensor:
+    """Examples run along the first leading axis, unless only the second has the batch's size."""
+    if len(leading) > 1 and leading[0] != batch_size == leading[1]:
+        return rows.unflatten(0, (leading[0], batch_size, -1)).transpose(0, 1).flatten(1, 2)
+    flattened = len(leading) == 1 and leading[0] % batch_size == 0
+    return rows.unflatten(0, (batch_size if flattened else math.prod(leading[:1]), -1))

@@ -1,0 +1,206 @@
+"""One K-FAC step, from a gradient and a batch's sums to a change of the parameters. Both forms run this."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlopt._ranks import Ranks
+from torchlopt.kfac.blocks.base import BlockState, Tensors
+from torchlopt.kfac.curvature import Curvature
+from torchlopt.kfac.quadratic import Linearisation, best_coefficients
+from torchlopt.kfac.settings import Settings
+from torchlopt.kfac.sums import Sums
+from torchlopt.optim.layout import Entries, SplitState
+
+
+def first_counters() -> Entries:
+    """A skipped step counts in `skipped_steps` alone."""
+    return {"step": 0, "burnin_steps": 0, "skipped_steps": 0}
+
+
+def updates_so_far(shared: Entries) -> int:
+    """What tells one step's random probes from another's."""
+    return shared["burnin_steps"] + shared["step"]
+
+
+class Rates(NamedTuple):
+    """One parameter's settings. Where the learning rate adapts, `learning_rate` multiplies the whole change."""
+
+    learning_rate: float
+    momentum: float
+    damping: float
+    l2_reg: float
+
+
+@dataclass
+class Step:
+    """The inputs of a step.
+
+    Attributes:
+        grads: For the parameters that move, in their working dtype, with the regulariser, averaged over ranks.
+        sums: This rank's, if a curvature update is due.
+        norm_constraint: With an adaptive learning rate, it caps the whole change in the batch's exact curvature.
+        linearisations: Each with its share in this rank's loss, if the learning rate or momentum adapts.
+    """
+
+    settings: Settings
+    curvature: Curvature
+    ranks: Ranks
+    rates: Mapping[str, Rates]
+    grads: Tensors
+    sums: Sums | None
+    loss: float
+    norm_constraint: float | None
+    linearisations: Sequence[tuple[Linearisation, float]] = ()
+
+    @torch.no_grad()
+    def take(self, state: SplitState) -> tuple[SplitState, Tensors, dict[str, Any]]:
+        """The next state, what to add to each parameter, and the statistics. `state` is left as it is."""
+        lead = self.rates[next(iter(self.grads or self.rates))]
+        stats = dict.fromkeys(("rho", "new_loss", "quad_model_change", "scaled_grad_norm_sq"), math.nan)
+        stats |= {"loss": self.loss, "learning_rate": lead.learning_rate, "momentum": lead.momentum}
+        stats |= {"damping": lead.damping, "step": state.shared["step"], "skipped": False}
+        burnin = stats["burnin"] = self.settings._burns_in(state.shared)
+        states = self.curvature.read(state.own)
+        if self.sums is not None:
+            if not self.sums.are_finite():
+                return self._skip(state, stats, "curvature")
+            self.curvature.fold(states, self.sums, 1.0 if burnin else self.settings.curvature_ema)
+        if burnin:
+            return (
+                SplitState(_counted(state.shared, "burnin_steps"), self.curvature.write(state.own, states)),
+                {},
+                stats,
+            )
+        gammas = {key: rates.damping + rates.l2_reg for key, rates in self.rates.items()}
+        self.curvature.refresh(states, self.grads, self.settings._inverses_due(state.shared), gammas, self.ranks)
+        if self.sums is not None:
+            self.curvature.correct_eigenvalues(states, self.sums, self.settings.curvature_ema, self.ranks)
+        changes = self._changes(states, {key: state.own[key]["velocity"] for key in self.grads}, gammas, stats)
+        if changes is None:
+            return self._skip(state, stats, "gradient")
+        own = self.curvature.write(state.own, states)
+        for key, change in changes.items():
+            own[key]["velocity"] = change
+        if adapts_damping(self.settings, stats) and not self.settings._adapts_step:
+            curved = self.curvature.quadratic_form(states, changes) + self._l2_product(changes, changes)
+            stats["quad_model_change"] = _dot(self.grads, changes) + curved / 2
+        return SplitState(_counted(state.shared, "step"), own), changes, stats
+
+    def _changes(
+        self, states: list[BlockState], velocity: Tensors, gammas: Mapping[str, float], stats: dict[str, Any]
+    ) -> Tensors | None:
+        """The new velocity, or None if it would not be finite."""
+        directions, dots = self.curvature.precondition(states, self.grads, gammas)
+        rates = [max(self.rates[key].learning_rate for key in keys) for keys, _ in dots]
+        squared_norm = sum(rate**2 * dot for rate, dot in zip(rates, _numbers([dot for _, dot in dots]), strict=True))
+        if not math.isfinite(squared_norm):
+            return None
+        cap = 1.0
+        if self.norm_constraint is not None and not self.settings.use_adaptive_learning_rate:
+            stats["scaled_grad_norm_sq"] = squared_norm
+            cap = _cap(squared_norm, self.norm_constraint)
+        weights = {key: (-cap * self.rates[key].learning_rate, self.rates[key].momentum) for key in directions}
+        if self.settings._adapts_step and directions:
+            weights = dict.fromkeys(weights, self._adapted((directions, velocity), cap, stats))
+            if not math.isfinite(stats["quad_model_change"]):
+                return None
+        return {
+            key: torch.mul(directions[key], first, out=torch.empty_like(velocity[key])).add_(
+                velocity[key], alpha=second
+            )
+            for key, (first, second) in weights.items()
+        }
+
+    def _adapted(self, directions: tuple[Tensors, Tensors], cap: float, stats: dict[str, Any]) -> tuple[float, float]:
+        """The coefficients of the two directions that minimise the damped quadratic model."""
+        lead, like = self.rates[next(iter(self.grads))], next(iter(self.grads.values()))
+        curved = torch.zeros(2, 2, dtype=torch.float64)
+        for linearisation, share in self.linearisations:
+            curved += share * linearisation.curvature_between(directions)
+        curved = curved.new_tensor(self.ranks.mean(curved.flatten().tolist(), like.device)).view(2, 2)
+        curved += curved.new_tensor([[self._l2_product(x, y) for y in directions] for x in directions])
+        (p, v), slopes = directions, [_dot(self.grads, x) for x in directions]
+        overlaps = curved.new_tensor([[_dot(p, p), cross := _dot(p, v)], [cross, _dot(v, v)]])
+        free_rate, free_momentum = self.settings.use_adaptive_learning_rate, self.settings.use_adaptive_momentum
+        fixed = None if free_rate else -cap * lead.learning_rate, None if free_momentum else lead.momentum
+        damped = curved + lead.damping * overlaps
+        w = curved.new_tensor(best_coefficients(damped, slopes, fixed, torch.finfo(like.dtype).eps))
+        if free_rate:
+            # One batch's quadratic model holds only nearby: far out, cross-entropy has no curvature to stop a step.
+            w *= lead.learning_rate * _cap(float(w @ damped @ w), self.norm_constraint)
+        first, second = w.tolist()
+        stats.update(learning_rate=-first / cap, momentum=second)
+        stats["quad_model_change"] = float(w @ w.new_tensor(slopes) + w @ curved @ w / 2)
+        return first, second
+
+    def _l2_product(self, first: Tensors, second: Tensors) -> float:
+        return _dot({key: rate * x for key, x in first.items() if (rate := self.rates[key].l2_reg)}, second)
+
+    def _skip(self, state: SplitState, stats: dict[str, Any], cause: str) -> tuple[SplitState, Tensors, dict[str, Any]]:
+        warnings.warn(
+            f"K-FAC skipped a step whose {cause} was not finite. If this goes on, check the data or raise the damping.",
+            stacklevel=2,
+        )
+        return SplitState(_counted(state.shared, "skipped_steps"), state.own), {}, stats | {"skipped": True}
+
+
+def adapts_damping(settings: Settings, stats: Mapping[str, Any]) -> bool:
+    """Whether the step with these statistics must evaluate the loss again, for `adapt_damping`."""
+    on_time = (stats["step"] + 1) % settings.damping_adaptation_interval == 0
+    return settings.use_adaptive_damping and on_time and not stats["burnin"] and not stats["skipped"]
+
+
+def adapt_damping(settings: Settings, stats: dict[str, Any], new_loss: float) -> float:
+    """The next damping, from how well the quadratic model foretold `new_loss`. Completes `stats`."""
+    foretold = stats["quad_model_change"]
+    rho = (new_loss - stats["loss"]) / foretold if foretold else math.nan
+    stats.update(new_loss=new_loss, rho=rho)
+    factor = settings.damping_adaptation_decay**settings.damping_adaptation_interval
+    if rho > settings.damping_upper_threshold:
+        return settings._clamped(stats["damping"] * factor)
+    return stats["damping"] if rho >= settings.damping_lower_threshold else settings._clamped(stats["damping"] / factor)
+
+
+def published(stats: Mapping[str, Any]) -> dict[str, Any]:
+    """The statistics as users get them, with real numbers as tensors."""
+    return {
+        name: torch.scalar_tensor(value, dtype=torch.float64) if isinstance(value, float) else value
+        for name, value in stats.items()
+    }
+
+
+def mean_gradients(ranks: Ranks, grads: Tensors, likes: Mapping[str, Tensor]) -> Tensors:
+    """The mean over the ranks. A gradient that only some have is zero on the others."""
+    if ranks.size == 1:
+        return grads
+    shares = ranks.mean([key in grads for key in likes], next(iter(likes.values())).device)
+    means = {
+        key: grads[key] / ranks.size if key in grads else torch.zeros_like(like)
+        for (key, like), share in zip(likes.items(), shares, strict=True)
+        if share
+    }
+    ranks.sum_(list(means.values()))
+    return means
+
+
+def _cap(squared_norm: float, limit: float | None) -> float:
+    return math.sqrt(limit / squared_norm) if limit is not None and squared_norm > limit else 1.0
+
+
+def _counted(shared: Entries, counter: str) -> Entries:
+    return shared | {counter: shared[counter] + 1}
+
+
+def _numbers(scalars: Sequence[Tensor]) -> list[float]:
+    """Read from the device in one go."""
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
+
+
+def _dot(first: Tensors, second: Tensors) -> float:
+    return 0.0 + sum(_numbers([torch.dot(x.flatten(), second[key].flatten()) for key, x in first.items()]))

@@ -1,0 +1,175 @@
+"""`Curvature`: all blocks of a model, as one block-diagonal matrix. It changes no state that it is given."""
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlopt._precision import working_dtype
+from torchlopt._ranks import Ranks
+from torchlopt.kfac.blocks import EKFAC, Block, Diagonal, Kronecker
+from torchlopt.kfac.blocks.base import BlockState, Tensors, add_into
+from torchlopt.kfac.inversion import decompose
+from torchlopt.kfac.layers import MATRIX_TAGS, Slot, Use, plan_layers, without_skipped
+from torchlopt.kfac.settings import Settings
+from torchlopt.kfac.sums import Sums
+from torchlopt.optim.layout import Entries
+
+
+class Curvature:
+    """Sorts `params` into blocks by their `uses`. `names` are the parameters' names in messages, by key.
+
+    Attributes:
+        layout: The first state, on the meta device.
+    """
+
+    def __init__(
+        self, params: Mapping[str, Tensor], names: Mapping[str, str], uses: Iterable[Use], settings: Settings
+    ) -> None:
+        self._names = names
+        uses = without_skipped(uses, settings.patterns_to_skip, names)
+        layers = plan_layers(params, (use for use in uses if use.by_hand or not settings.register_only_generic))
+        classes: dict[str, Any] = {**dict.fromkeys(MATRIX_TAGS, Kronecker), **(settings.layer_tag_to_block_cls or {})}
+        options = settings.max_factor_size, settings.use_exact_inverses
+        self.blocks: list[Block] = [
+            classes.get(layer.tag, Diagonal)(layer, self._label(layer.lead), *options) for layer in layers
+        ]
+        self._entry_names = [
+            {name: block.layer.lead.prefix + name for name in block.init(torch.float32, torch.device("meta"))}
+            for block in self.blocks
+        ]
+        self.layout = self.init(params, torch.device("meta"))
+
+    def init(self, params: Mapping[str, Tensor], device: torch.device | None = None) -> dict[str, Entries]:
+        """The first state of each parameter: its velocity, and the blocks that it leads."""
+        own = {key: {"velocity": _zeros(param, device)} for key, param in params.items()}
+        leads = [own[block.layer.lead.key]["velocity"] for block in self.blocks]
+        return self.write(own, [block.init(v.dtype, v.device) for block, v in zip(self.blocks, leads, strict=True)])
+
+    def read(self, own: Mapping[str, Entries]) -> list[BlockState]:
+        """The state of each block, from that of each parameter."""
+        return [
+            {name: own[block.layer.lead.key][entry] for name, entry in names.items()}
+            for block, names in zip(self.blocks, self._entry_names, strict=True)
+        ]
+
+    def write(self, own: Mapping[str, Entries], states: list[BlockState]) -> dict[str, Entries]:
+        """Undo `read`."""
+        written = {key: dict(entries) for key, entries in own.items()}
+        for block, names, state in zip(self.blocks, self._entry_names, states, strict=True):
+            written[block.layer.lead.key].update((entry, state[name]) for name, entry in names.items())
+        return written
+
+    def fold(self, states: list[BlockState], sums: Sums, decay: float) -> None:
+        """Put new moving averages into `states`. `sums` is used up."""
+        for index, found in sums.blocks.items():
+            state = states[index]
+            state.update(weight=decay * state["weight"] + 1, stale=True)
+            for name, value in self.blocks[index].statistics(found).items():
+                state[name] = _averaged(state[name], value, state["weight"])
+
+    def refresh(
+        self, states: list[BlockState], active: Collection[str], due: bool, damping: Mapping[str, float], ranks: Ranks
+    ) -> None:
+        """Put new inverses into `states`: if they are `due`, and for a block that has had none."""
+        plans = {}
+        for index, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
+            in_use = state["stale"] or any(slot.key in active for slot in block.layer.slots)
+            if state["weight"] and (not state["ready"] or (due and in_use)):
+                plans[index] = block.refresh(state, damping[block.layer.lead.key])
+        results = iter(decompose([job for _, wanted in plans.values() for job in wanted], ranks))
+        for index, (known, wanted) in plans.items():
+            found = [next(results) for _ in wanted]
+            if None in found:
+                warnings.warn(
+                    f"K-FAC could not invert {self.blocks[index].name}, and keeps its last inverse.", stacklevel=2
+                )
+                continue
+            for job, tensors in zip(wanted, found, strict=True):
+                known.update(zip(job.into, tensors or (), strict=True))
+            states[index].update(known, ready=True, stale=False)
+            if isinstance(self.blocks[index], EKFAC):
+                states[index]["scales_weight"] = 0.0
+
+    def correct_eigenvalues(self, states: list[BlockState], sums: Sums, decay: float, ranks: Ranks) -> None:
+        """Put EKFAC's new diagonals into `states`, whose bases must be this step's."""
+        blocks = {index: block for index in sorted(sums.blocks) if isinstance(block := self.blocks[index], EKFAC)}
+        scales = {index: torch.zeros_like(states[index]["scales"]) for index in blocks if states[index]["ready"]}
+        for index, evidence, share in sums.kept:
+            if index in scales:
+                add_into(scales, {index: share * blocks[index].measure_scales(states[index], evidence)})
+        ranks.sum_(list(scales.values()))
+        for index, value in scales.items():
+            state = states[index]
+            state["scales_weight"] = decay * state["scales_weight"] + 1
+            state["scales"] = _averaged(state["scales"], value, state["scales_weight"])
+
+    def precondition(
+        self, states: list[BlockState], grads: Tensors, damping: Mapping[str, float]
+    ) -> tuple[Tensors, list[tuple[list[str], Tensor]]]:
+        """The damped inverse times `grads`. Also, for each block, its keys and that product's dot with `grads`."""
+        pieces, dots = defaultdict(list), []
+        for block, state in zip(self.blocks, states, strict=True):
+            layer = block.layer
+            if keys := [slot.key for slot in layer.slots if slot.key in grads]:
+                matrices, gamma = layer.join(grads), damping[layer.lead.key]
+                product = block.precondition(state, matrices, gamma) if state["ready"] else matrices / gamma
+                dots.append((keys, torch.dot(product.flatten(), matrices.flatten())))
+                for slot, piece in zip(layer.slots, layer.split(product), strict=True):
+                    pieces[slot.key].append((slot.rows, piece))
+        return {key: self._assembled(key, pieces[key]) for key in grads}, dots
+
+    def quadratic_form(self, states: list[BlockState], vector: Tensors) -> float:
+        """vector^T C vector, with C the undamped blocks."""
+        total = 0.0
+        for block, state in zip(self.blocks, states, strict=True):
+            if any(slot.key in vector for slot in block.layer.slots):
+                matrices = block.layer.join(vector)
+                total += float((matrices * block.multiply(state, matrices)).sum())
+        return total
+
+    def summary(self, unseen: Collection[int] = ()) -> str:
+        """A table of each parameter's block. A block's memory stands with its first parameter."""
+        params = {key: entries["velocity"] for key, entries in self.layout.items()}
+        rows, total = [("parameter", "shape", "tag", "block", "memory")], 0
+        for index, block in enumerate(self.blocks):
+            layer = block.layer
+            width = params[layer.lead.key].itemsize
+            elements = sum(map(math.prod, block.state_shapes().values())) + math.prod(layer.shape)
+            total += width * elements
+            tag = layer.tag + ", tied" * layer.tied + ", from its gradient" * (index in unseen)
+            for slot in layer.slots:
+                shape = "x".join(map(str, slot.of(params[slot.key]).shape)) or "1"
+                rest = (
+                    (block.describe(), _bytes(width * elements)) if slot is layer.lead else (f"with {block.name}", "")
+                )
+                rows.append((self._label(slot), shape, tag, *rest))
+        rows.append(("total", "", "", "", _bytes(total)))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _label(self, slot: Slot) -> str:
+        return self._names[slot.key] + ("" if slot.rows is None else "[{}:{}]".format(*slot.rows))
+
+    def _assembled(self, key: str, pieces: list[tuple[Any, Tensor]]) -> Tensor:
+        shape = self.layout[key]["velocity"].shape
+        if len(pieces) == 1:
+            return pieces[0][1].reshape(shape)
+        return torch.cat([piece.flatten() for _, piece in sorted(pieces, key=lambda pair: pair[0])]).view(shape)
+
+
+def _zeros(param: Tensor, device: torch.device | None) -> Tensor:
+    return torch.zeros(param.shape, dtype=working_dtype(param), device=device or param.device)
+
+
+def _averaged(average: Tensor, value: Tensor, weight: float) -> Tensor:
+    # Written over the new value, so the old state stays whole and nothing is allocated.
+    return value.contiguous().lerp_(average, 1 - 1 / weight)
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"

@@ -1,0 +1,58 @@
+"""Calls are kept on the nodes of the autograd graph, so they live exactly as long as a backward pass could."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from torchlopt.kfac.calls import Call
+
+
+class Upstream(NamedTuple):
+    """What some outputs depend on: the calls at each edge, and the `id` of each leaf tensor."""
+
+    calls: list[tuple[GradientEdge, list[Call]]]
+    leaves: set[int]
+
+
+def mark(owner: object, output: Tensor, call: Call) -> None:
+    """Keep `call` with the operation that made `output`."""
+    base = output._base
+    # An in-place operation on a view takes the view's node out of the graph, and leaves the base's.
+    if base is not None and base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous():
+        output = base
+    if output.grad_fn is not None and output.numel():
+        _marks(output.grad_fn).setdefault(owner, {}).setdefault(output.output_nr, []).append(call)
+
+
+def forget(owner: object, edges: Iterable[GradientEdge]) -> None:
+    """Free the calls at `edges`. A loss that the user keeps would keep their inputs."""
+    for edge in edges:
+        _marks(edge.node).pop(owner, None)
+
+
+def find_upstream(owner: object, edges: Iterable[GradientEdge]) -> Upstream:
+    """Walk the graph from `edges` to its leaves."""
+    found = Upstream([], set())
+    waiting = list(dict.fromkeys(edge.node for edge in edges))
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if type(node).__name__ == "CheckpointFunctionBackward":
+            raise RuntimeError(
+                "K-FAC cannot measure curvature through reentrant activation checkpointing. "
+                "Pass use_reentrant=False to torch.utils.checkpoint."
+            )
+        if hasattr(node, "variable"):
+            found.leaves.add(id(node.variable))
+        found.calls.extend((GradientEdge(node, number), calls) for number, calls in _marks(node).get(owner, {}).items())
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                waiting.append(parent)
+    return found
+
+
+def _marks(node: Any) -> dict[object, dict[int, list[Call]]]:
+    return node.metadata

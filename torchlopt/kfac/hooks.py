@@ -1,0 +1,230 @@
+"""`Watcher`: the drop-in's hooks. A forward pass is recorded, and counts once the user's backward pass reaches it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from torchlopt.kfac.blocks import Block
+from torchlopt.kfac.criteria import Declaration, Declared, Objective
+from torchlopt.kfac.graph import forget
+from torchlopt.kfac.losses import Loss
+from torchlopt.kfac.probes import Terms
+from torchlopt.kfac.quadratic import Linearisation
+from torchlopt.kfac.recording import Recording
+from torchlopt.kfac.sums import Sums
+from torchlopt.kfac.sweep import Sweep
+
+# Our own backward passes reach the hooks on the outputs too, also those of another optimizer on the same model.
+_probing: list[None] = []
+
+
+class Request(NamedTuple):
+    """What the next step wants of a pass. With no `blocks` it wants no curvature. `key(n)` is for the n-th pass."""
+
+    params: Mapping[str, Tensor]
+    blocks: Sequence[Block]
+    mode: str
+    key: Callable[[int], Generator]
+    linearise: bool
+    is_first: bool
+
+
+class Passes:
+    """What the backward passes since the last step have measured.
+
+    Attributes:
+        linearisations: Each with the weight of its pass.
+        abandoned: The gradients of these passes have been thrown away.
+    """
+
+    def __init__(self) -> None:
+        self.sums, self.count, self.abandoned = Sums(), 0, False
+        self.linearisations: list[tuple[Linearisation, float]] = []
+
+
+class _Backward:
+    """One running backward pass of the user's."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.sweep, self.task, self.weight = sweep, torch._C._current_graph_task_id(), 0.0
+        self.linearisations: list[Linearisation] = []
+
+
+class Watcher:
+    """Hooks `model` and the objective's criteria, until `remove` or its own end. `request` gives None to idle.
+
+    Attributes:
+        ddp_groups: The process group of the DistributedDataParallel that the model has run in, if it has.
+        unseen: See `Sweep`.
+    """
+
+    def __init__(self, model: nn.Module, objective: Objective, request: Callable[[], Request | None]) -> None:
+        self.passes, self.has_measured = Passes(), False
+        self.ddp_groups: list[Any] = []
+        self.unseen: set[int] = set()
+        self._objective, self._request = objective, request
+        self._recording: Recording | None = None
+        self._backward: _Backward | None = None
+        self._criterion_calls, self._paused = 0, False
+        handles = [
+            model.register_forward_pre_hook(_Hook(self._before_model)),
+            model.register_forward_hook(_Hook(self._after_model), always_call=True),
+            *(c.register_forward_hook(_Hook(self._after_criterion), with_kwargs=True) for c in objective.criteria),
+        ]
+        self.remove = weakref.finalize(self, _remove, handles)
+
+    def take(self) -> Passes:
+        """Hand over the passes, and start anew."""
+        self._close()
+        passes, self.passes = self.passes, Passes()
+        return passes
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Record nothing in here."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _wanted(self) -> Request | None:
+        return self._request() if torch.is_grad_enabled() and not self._paused else None
+
+    def _close(self) -> Recording | None:
+        recording, self._recording = self._recording, None
+        if recording is not None:
+            recording.__exit__(None, None, None)
+        return recording
+
+    def _before_model(self, *_: Any) -> None:
+        # One is still open if the model calls itself, or after a KeyboardInterrupt.
+        self._close()
+        if (ddp := DistributedDataParallel._active_ddp_module) is not None:
+            self.ddp_groups = [ddp.process_group]
+        if (request := self._wanted()) is not None:
+            self._recording = Recording(self, request.params if request.blocks else {}).__enter__()
+
+    def _after_model(self, model: nn.Module, args: Any, output: Any) -> None:
+        if self._recording is None:
+            return
+        found: list[tuple[Tensor, Declaration]] = []
+        try:
+            request = self._request()
+            # The output is None if the forward pass raised.
+            if request is not None and output is not None and not self._recording.losses:
+                # A criterion reports for itself, and the output stands in only if it is never called.
+                with suppress(*[ValueError] * bool(self._objective.criteria)):
+                    found = self._objective.of_output(output, request.is_first)
+            found += [(loss.outputs, _registered(loss)) for loss in self._recording.losses]
+        finally:
+            self._close()
+        for z, declare in found:
+            self._await_backward(z, declare, self._criterion_calls)
+
+    def _after_criterion(self, criterion: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], _: Any) -> None:
+        if self._wanted() is not None:
+            z, target = [*args, *(kwargs[name] for name in ("input", "target") if name in kwargs)][:2]
+            self._criterion_calls += 1
+            self._await_backward(z, self._objective.of_criterion(criterion, z, target), None)
+
+    def _await_backward(self, z: Tensor, declare: Declaration, criterion_calls: int | None) -> None:
+        if z.grad_fn is None:
+            return
+        edge = get_gradient_edge(z)
+        node, number = edge.node, edge.output_nr
+        # Accelerate returns a float32 copy of the logits, which a loss inside the model does not pass through.
+        if type(node).__name__ == "ToCopyBackward0" and not hasattr(node.next_functions[0][0], "variable"):
+            node, number = node.next_functions[0]  # type: ignore[assignment]
+        # The hook must not hold its node: Python cannot collect a cycle through the graph.
+        waiting = [declare]
+
+        def reached(gradients: Sequence[Tensor | None]) -> None:
+            if waiting and not _probing and (gradient := gradients[number]) is not None:
+                declare = waiting.pop()
+                if criterion_calls in (None, self._criterion_calls):
+                    self._measure(GradientEdge(torch._C._current_autograd_node(), number), declare, gradient.detach())
+
+        node.register_prehook(reached)
+
+    @torch._disable_dynamo
+    def _measure(self, edge: GradientEdge, declare: Declaration, gradient: Tensor) -> None:
+        if (request := self._request()) is None:
+            return
+        backward = self._backward_of(request)
+        _probing.append(None)
+        try:
+            declared = declare(gradient)
+            terms = Terms.of(declared.loss, 1 / declared.divisor, edge, declared.gradient)
+            backward.weight = backward.weight or declared.divisor
+            backward.sweep.add([terms], terms.z.shape[:1].numel())
+            if request.linearise:
+                backward.linearisations.append(Linearisation([terms], request.params, request.mode))
+        finally:
+            _probing.pop()
+
+    def _backward_of(self, request: Request) -> _Backward:
+        if self._backward is None or self._backward.task != torch._C._current_graph_task_id():
+            # A GradScaler skips step() on overflow, and not every loop calls our zero_grad.
+            if self.passes.abandoned or (self.passes.count and not _any_gradient(request.params)):
+                self.passes = Passes()
+            sweep = Sweep(self, request.blocks, request.params, request.mode, request.key(self.passes.count))
+            self._backward = _Backward(sweep)
+            keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+            finish = functools.partial(self._finish, self._backward, keeps_graph)
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
+        return self._backward
+
+    def _finish(self, backward: _Backward, keeps_graph: bool) -> None:
+        self._backward = None
+        sums = backward.sweep.finish()
+        if not keeps_graph:
+            forget(self, backward.sweep.edges)
+        if sums.blocks or backward.linearisations:
+            sums.weight = backward.weight
+            self.passes.sums.absorb(sums)
+            self.passes.count += 1
+            self.passes.linearisations += [(found, backward.weight) for found in backward.linearisations]
+            self.unseen |= backward.sweep.unseen
+            self.has_measured = True
+
+
+class _Hook:
+    """Calls a watcher's method while the watcher lives. A copy, as in a copied or pickled model, does nothing."""
+
+    def __init__(self, method: Callable[..., None] | None = None) -> None:
+        self._method = None if method is None else weakref.WeakMethod(method)
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._method is not None:
+            self._run(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    @torch._disable_dynamo
+    def _run(self, *arguments: Any) -> None:
+        if self._method is not None and (method := self._method()) is not None:
+            method(*arguments)
+
+
+def _registered(loss: Loss) -> Declaration:
+    loss.outputs = loss.outputs.detach()
+    return lambda _: Declared(loss, loss.outputs.shape[:1].numel() or 1)
+
+
+def _any_gradient(params: Mapping[str, Tensor]) -> bool:
+    grads = sorted((param.grad for param in params.values() if param.grad is not None), key=Tensor.numel)
+    return any(grad.any() for grad in grads)
+
+
+def _remove(handles: Sequence[Any]) -> None:
+    for handle in handles:
+        handle.remove()

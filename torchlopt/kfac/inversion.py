@@ -1,0 +1,86 @@
+"""Running the blocks' decompositions: in batches of equal size, shared out among ranks, and retried."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchlopt._ranks import Ranks
+from torchlopt.kfac.blocks.base import Decomposition
+
+_BATCH_ELEMENTS = 2**24
+# After the first try, in float64: the share of the trace that is added to the diagonal.
+_RETRIES = (0.0, 1e-6, 1e-3)
+
+
+def decompose(wanted: Sequence[Decomposition], ranks: Ranks) -> list[list[Tensor] | None]:
+    """The results of each decomposition, the same on every rank. None for one that failed every try."""
+    owners = _share_out([len(job.matrices) * job.matrices.shape[1] ** 3 for job in wanted], ranks.size)
+    batches = defaultdict(list)
+    for index, job in enumerate(wanted):
+        if owners[index] == ranks.rank:
+            batches[job.matrices.shape, job.matrices.dtype, job.matrices.device, job.shift is None].append(index)
+    results: dict[int, list[Tensor]] = {}
+    for (shape, *_), indices in batches.items():
+        limit = max(1, _BATCH_ELEMENTS // shape.numel())
+        for start in range(0, len(indices), limit):
+            batch = indices[start : start + limit]
+            results.update(zip(batch, _run_batch([wanted[index] for index in batch]), strict=True))
+    for index, job in enumerate(wanted):
+        if index not in results:
+            results[index] = _failed(job.matrices, job.shift)
+    for source in range(ranks.size):
+        ranks.broadcast_([t for index, owner in enumerate(owners) if owner == source for t in results[index]], source)
+    return [results[index] if results[index][0].sum().isfinite() else None for index in range(len(wanted))]
+
+
+def _share_out(costs: Sequence[int], count: int) -> list[int]:
+    """The rank for each job: the largest first, each to the rank with least to do."""
+    owners, loads = [0] * len(costs), [0] * count
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return owners
+
+
+def _run_batch(jobs: Sequence[Decomposition]) -> list[list[Tensor]]:
+    shifts = [job.shift for job in jobs if job.shift is not None]
+    stacked = _attempt(torch.cat([job.matrices for job in jobs]), torch.cat(shifts) if shifts else None, 0.0)
+    results = []
+    for job, parts in zip(jobs, zip(*(tensor.chunk(len(jobs)) for tensor in stacked), strict=True), strict=True):
+        found = list(parts)
+        for jitter in _RETRIES:
+            if all(tensor.sum().isfinite() for tensor in found):
+                break
+            found = _attempt(job.matrices.to(torch.float64, copy=True), job.shift, jitter)
+        else:
+            found = found if all(tensor.sum().isfinite() for tensor in found) else _failed(job.matrices, job.shift)
+        # Each gets its own storage and plain strides, as it has after a resume: products depend on both.
+        results.append([job.matrices.new_empty(tensor.shape).copy_(tensor) for tensor in found])
+    return results
+
+
+def _attempt(matrices: Tensor, shift: Tensor | None, jitter: float) -> list[Tensor]:
+    """Overwrites `matrices`. A failure gives NaN."""
+    diagonal = matrices.diagonal(dim1=1, dim2=2)
+    trace = diagonal.sum(1, keepdim=True)
+    try:
+        if shift is None:
+            diagonal.add_(jitter * trace)
+            values, vectors = torch.linalg.eigh(matrices)
+            return [(values - jitter * trace).clamp_min(0), vectors]
+        # Damping below the factor's own rounding errors would be no damping.
+        diagonal.add_(torch.maximum(shift[:, None], max(jitter, torch.finfo(matrices.dtype).eps) * trace))
+        # The matrices are symmetric, and LAPACK wants them by columns.
+        roots, errors = torch.linalg.cholesky_ex(matrices.mT)
+        for index in errors.nonzero().flatten().tolist():
+            roots[index] = torch.nan
+        return [torch.cholesky_inverse(roots).mT]
+    except torch.linalg.LinAlgError:
+        return _failed(matrices, shift)
+
+
+def _failed(matrices: Tensor, shift: Tensor | None) -> list[Tensor]:
+    shapes = [matrices.shape[:2], matrices.shape] if shift is None else [matrices.shape]
+    return [matrices.new_full(shape, torch.nan) for shape in shapes]

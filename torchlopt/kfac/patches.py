@@ -1,0 +1,109 @@
+"""The input patches of a convolution of any rank, and their Gram matrix."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchlopt.linalg import gram
+
+# Below this width, products of strips are too thin to run at speed.
+_MIN_STRIP_WIDTH = 16
+
+
+class Window(NamedTuple):
+    """How a kernel slides, by spatial axis. `padding` holds the zeros before and after."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    @classmethod
+    def of(
+        cls,
+        weight: Tensor,
+        stride: int | Sequence[int] = 1,
+        padding: int | str | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+    ) -> "Window":
+        """From the arguments of `F.conv2d` and its kin."""
+        kernel = tuple(weight.shape[2:])
+
+        def by_axis(value: int | Sequence[int]) -> tuple[int, ...]:
+            values = tuple(value) if isinstance(value, Sequence) else (value,)
+            return values * (len(kernel) // len(values))
+
+        if isinstance(padding, str):
+            totals = [d * (k - 1) * (padding == "same") for k, d in zip(kernel, by_axis(dilation), strict=True)]
+        else:
+            totals = [2 * side for side in by_axis(padding)]
+        return cls(kernel, by_axis(stride), tuple((n // 2, n - n // 2) for n in totals), by_axis(dilation), groups)
+
+
+def patches(images: Tensor, window: Window) -> Tensor:
+    """Shape (examples * positions, groups, inputs), with inputs ordered like `weight.flatten(1)`."""
+    rows = _rows(images, window)
+    return rows.unflatten(-1, (math.prod(window.kernel), -1)).mT.flatten(-2)
+
+
+def patch_moments(images: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The sums over all patches of a a^T and of a, for each group."""
+    strip_width = images.shape[1] * math.prod(window.kernel[1:])
+    if window.groups == 1 and window.stride[0] == 1 and window.kernel[0] > 1 and strip_width >= _MIN_STRIP_WIDTH:
+        products, sums = _moments_by_strips(images, window)
+    else:
+        rows = _rows(images, window)
+        products, sums = gram(rows.transpose(0, 1)), rows.sum(0)
+    groups, width = sums.shape
+    taps = math.prod(window.kernel)
+    products = products.view(groups, taps, width // taps, taps, width // taps).permute(0, 2, 1, 4, 3)
+    return products.reshape(groups, width, width), sums.view(groups, taps, -1).mT.reshape(groups, width)
+
+
+def _rows(images: Tensor, window: Window) -> Tensor:
+    """The patches with channels last, which copies several times as fast as the weight's order."""
+    axes = len(window.kernel)
+    windows = _unfolded(_padded(images, window), window, range(axes)).unflatten(axes + 1, (window.groups, -1))
+    return windows.movedim(axes + 2, -1).flatten(axes + 2).flatten(0, axes)
+
+
+def _moments_by_strips(images: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """Unfold all axes but the first. Taps along that one see the same image rows, shifted, so they share products.
+
+    For a kernel of height k, this is 1/k of the arithmetic and of the memory.
+    """
+    axes, taps, dilation = len(window.kernel), window.kernel[0], window.dilation[0]
+    windows = _unfolded(_padded(images, window), window, range(1, axes)).movedim(axes + 1, -1).transpose(0, 1)
+    strips = windows.flatten(axes + 1).flatten(1, axes).contiguous()
+    height, _, width = strips.shape
+    positions, (before, after) = height - dilation * (taps - 1), window.padding[0]
+    products = strips.new_empty(taps, width, taps, width)
+    for gap in range(taps):
+        first, last, shift = before, height - after - gap * dilation, gap * dilation
+        by_row = strips[first : max(first, last)].mT @ strips[first + shift : max(first, last) + shift]
+        for tap in range(taps - gap):
+            start = tap * dilation - first
+            block = by_row[max(start, 0) : max(start + positions, 0)].sum(0)
+            products[tap, :, tap + gap], products[tap + gap, :, tap] = block, block.T
+    row_sums = strips.sum(1)
+    sums = torch.cat([row_sums[tap * dilation :][:positions].sum(0) for tap in range(taps)])
+    return products.view(1, taps * width, taps * width), sums.unsqueeze(0)
+
+
+def _padded(images: Tensor, window: Window) -> Tensor:
+    sides = [side for pair in reversed(window.padding) for side in pair]
+    padded = F.pad(images, sides) if any(sides) else images
+    return padded.movedim(1, -1).contiguous()
+
+
+def _unfolded(padded: Tensor, window: Window, axes: range) -> Tensor:
+    for axis in axes:
+        span = window.dilation[axis] * (window.kernel[axis] - 1) + 1
+        padded = padded.unfold(axis + 1, span, window.stride[axis])[..., :: window.dilation[axis]]
+    return padded

@@ -1,0 +1,83 @@
+"""The exact quadratic model of one batch's loss, restricted to a few directions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torchlopt._precision import no_autocast, widen
+from torchlopt.kfac.probes import Terms
+
+
+@contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """A forward pass in here avoids the fused forms of attention, which have no second derivative."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+class Linearisation:
+    """Products J x with the Jacobian of some losses' outputs. It outlives the graph that it was made from.
+
+    J^T u is linear in u, so its derivative in u along x is J x.
+    """
+
+    def __init__(self, losses: Sequence[Terms], params: Mapping[str, Tensor], mode: str) -> None:
+        self._losses, self._mode = losses, mode
+        params = {key: param for key, param in params.items() if param.requires_grad}
+        self._points = [torch.zeros_like(terms.z, requires_grad=True) for terms in losses]
+        with torch.enable_grad(), no_autocast(losses[0].z.device):
+            edges = [terms.edge for terms in losses]
+            pulled = torch.autograd.grad(
+                edges, list(params.values()), self._points, create_graph=True, allow_unused=True
+            )
+        self._pulled = {key: value for key, value in zip(params, pulled, strict=True) if value is not None}
+
+    def curvature_between(self, directions: Sequence[Mapping[str, Tensor]]) -> Tensor:
+        """The matrix of x_j^T C x_k, on the CPU in float64."""
+        images = torch.stack([self._image(direction) for direction in directions])
+        return (images @ images.T).double().cpu()
+
+    def _image(self, direction: Mapping[str, Tensor]) -> Tensor:
+        """sqrt(c) S^T J x, flat."""
+        keys = [key for key in direction if key in self._pulled and self._pulled[key].requires_grad]
+        try:
+            pushed = torch.autograd.grad(
+                [self._pulled[key] for key in keys],
+                self._points,
+                [direction[key].to(self._pulled[key]) for key in keys],
+                retain_graph=True,
+                materialize_grads=True,
+            )
+        except (RuntimeError, NotImplementedError) as error:
+            if not any(words in str(error) for words in ("erivative", "ouble backward", "differentiate twice")):
+                raise
+            raise RuntimeError(
+                "An adaptive learning rate or momentum needs the model's second derivative, and this model has none: "
+                f"{error} Give both as numbers, or run the model without torch.compile and cuDNN's RNNs."
+            ) from None
+        parts = zip(self._losses, pushed, strict=True)
+        return torch.cat([terms.multiply_factor_transpose(self._mode, widen(jx)).flatten() for terms, jx in parts])
+
+
+def best_coefficients(
+    matrix: Tensor, slopes: Sequence[float], fixed: Sequence[float | None], precision: float
+) -> tuple[float, float]:
+    """The w that minimises `slopes @ w + w @ matrix @ w / 2` in the two entries that are not `fixed`."""
+    (first, cross), (_, second) = matrix.tolist()
+    w0, w1 = fixed
+    if w0 is None and w1 is None:
+        determinant = first * second - cross**2
+        if determinant > 16 * precision * first * second:
+            return (
+                (cross * slopes[1] - second * slopes[0]) / determinant,
+                (cross * slopes[0] - first * slopes[1]) / determinant,
+            )
+        # The directions are parallel, or one is zero.
+        w1 = 0.0
+    if w1 is None:
+        assert w0 is not None
+        return w0, -(slopes[1] + cross * w0) / second if second else 0.0
+    return (-(slopes[0] + cross * w1) / first if first else 0.0) if w0 is None else w0, w1

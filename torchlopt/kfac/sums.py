@@ -1,0 +1,86 @@
+"""`Sums`: what the backward passes since the last step have measured, and how passes and ranks combine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from torchlopt._ranks import Ranks
+from torchlopt.kfac.blocks.base import INPUT, Block, Tensors, add_into
+from torchlopt.kfac.evidence import Evidence
+
+
+@dataclass
+class Sums:
+    """The measurements of any number of passes.
+
+    Attributes:
+        blocks: By the block's position. The input's sums are totals, and the probes' are means over the passes.
+        loss_scale: The mean over the passes of the sum of all terms' coefficients, which is 1 for a mean loss.
+        weight: The total weight of the passes, or 0 if there are none.
+        kept: Evidence for EKFAC, by the block's position, each with its share in the mean.
+    """
+
+    blocks: dict[int, Tensors] = field(default_factory=dict)
+    loss_scale: float = 0.0
+    weight: float = 0.0
+    kept: list[tuple[int, Evidence, float]] = field(default_factory=list)
+
+    def absorb(self, other: "Sums") -> None:
+        """Take in further passes. `other` is used up."""
+        if not other.weight:
+            return
+        self.weight += other.weight
+        share = other.weight / self.weight
+        self.scale(1 - share)
+        other.scale(share)
+        for index, sums in other.blocks.items():
+            add_into(self.blocks.setdefault(index, {}), sums)
+        self.loss_scale += other.loss_scale
+        self.kept += other.kept
+
+    def scale(self, factor: float) -> None:
+        """Make these the sums of a loss that is `factor` times as large."""
+        if factor == 1:
+            return
+        for sums in self.blocks.values():
+            for name, value in sums.items():
+                if not name.startswith(INPUT):
+                    value.mul_(factor)
+        self.loss_scale *= factor
+        self.kept = [(index, evidence, share * factor) for index, evidence, share in self.kept]
+
+    def join_ranks(self, ranks: Ranks, blocks: Sequence[Block], likes: Mapping[str, Tensor]) -> None:
+        """Absorb the other ranks' sums. `likes` give each parameter's working dtype and device."""
+        if ranks.size == 1:
+            return
+        places = [(index, *item) for index, block in enumerate(blocks) for item in block.sum_shapes().items()]
+        present = [name in self.blocks.get(index, ()) for index, name, _ in places]
+        weight, loss_scale, *anywhere = (
+            ranks.table([self.weight, self.weight * self.loss_scale, *present], next(iter(likes.values())).device)
+            .sum(0)
+            .tolist()
+        )
+        if not weight:
+            return
+        self.scale(self.weight / weight)
+        self.weight, self.loss_scale = weight, loss_scale / weight
+        shared = []
+        for (index, name, shape), count in zip(places, anywhere, strict=True):
+            if count:
+                sums = self.blocks.setdefault(index, {})
+                if name not in sums:
+                    sums[name] = likes[blocks[index].layer.lead.key].new_zeros(shape)
+                shared.append(sums[name])
+        ranks.sum_(shared)
+
+    def are_finite(self) -> bool:
+        """Whether no sum holds a NaN or an infinity."""
+        # A matrix of sums of products is finite if its diagonal is.
+        totals = [
+            (value.diagonal(dim1=1, dim2=2) if value.ndim == 3 and name != "D" else value).sum()
+            for sums in self.blocks.values()
+            for name, value in sums.items()
+        ]
+        return not totals or bool(torch.stack([total.to(totals[0]) for total in totals]).isfinite().all())

@@ -1,0 +1,126 @@
+"""`Sweep`: backpropagating probes through one batch's graph, and measuring each block."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.autograd.graph import GradientEdge
+
+from torchlopt._precision import no_autocast, widen, working_dtype
+from torchlopt.kfac.blocks import EKFAC, Block
+from torchlopt.kfac.blocks.base import add_into
+from torchlopt.kfac.calls import Call
+from torchlopt.kfac.evidence import Evidence
+from torchlopt.kfac.graph import find_upstream
+from torchlopt.kfac.layers import Slot
+from torchlopt.kfac.probes import Terms, exact_probes, is_exact, single_probe
+from torchlopt.kfac.sums import Sums
+
+
+class Sweep:
+    """Losses can be added one by one, as a backward pass reaches them. Their curvatures add up.
+
+    Attributes:
+        edges: Where calls were found.
+        unseen: The tagged blocks that had to be measured from their gradient, for want of a call.
+    """
+
+    def __init__(self, owner: object, blocks: Sequence[Block], params: Mapping[str, Tensor], mode: str, key: Generator):
+        self.edges: list[GradientEdge] = []
+        self.unseen: set[int] = set()
+        self._owner, self._blocks, self._params, self._mode, self._key = owner, blocks, params, mode, key
+        self._sums = Sums(weight=1.0)
+        self._calls: dict[int, dict[Call, None]] = defaultdict(dict)
+        self._by_gradient: set[int] = set()
+        self._inputs_seen: set[tuple[int, Call]] = set()
+        # The present probe's gradient, by call or by the key of a parameter.
+        self._gradients: dict[Call | str, Tensor] = {}
+        self._batch_size = 1
+
+    @torch.no_grad()
+    def add(self, losses: Sequence[Terms], batch_size: int) -> None:
+        """Backpropagate the probes of `losses`, whose graph must still be whole."""
+        self._batch_size = max(batch_size, 1)
+        targets = self._find_targets(losses)
+        if not targets:
+            return
+        with no_autocast(losses[0].z.device):
+            self._sums.loss_scale += float(sum(terms.total_weight() for terms in losses))
+            if not is_exact(self._mode):
+                self._backpropagate(losses, [single_probe(self._mode, terms, self._key) for terms in losses], targets)
+                return
+            for terms, probe in exact_probes(self._mode, losses):
+                self._backpropagate([terms], [probe], targets)
+                self._measure()
+
+    @torch.no_grad()
+    def finish(self) -> Sums:
+        """The batch's sums, with a weight of 1."""
+        with no_autocast(next(iter(self._params.values())).device):
+            self._measure()
+        return self._sums
+
+    def _find_targets(self, losses: Sequence[Terms]) -> list[tuple[Any, list[Any]]]:
+        """What to differentiate with respect to, each with the calls or the key that its gradient belongs to."""
+        upstream = find_upstream(self._owner, [terms.edge for terms in losses])
+        self.edges += [edge for edge, _ in upstream.calls]
+        by_slot: dict[Slot | None, list[Call]] = defaultdict(list)
+        for _, calls in upstream.calls:
+            for call in calls:
+                by_slot[call.use.weight].append(call)
+                by_slot[call.use.bias].append(call)
+        wanted: set[Call] = set()
+        keys: dict[str, None] = {}
+        for index, block in enumerate(self._blocks):
+            layer = block.layer
+            calls = [call for call in by_slot[layer.lead] if call.serves(layer)]
+            if calls:
+                trust = max(call.trust for call in calls)
+                self._calls[index].update(dict.fromkeys(call for call in calls if call.trust == trust))
+                wanted.update(self._calls[index])
+            elif reached := [slot.key for slot in layer.slots if id(self._params[slot.key]) in upstream.leaves]:
+                keys.update(dict.fromkeys(reached))
+                self._by_gradient.add(index)
+                if layer.tag != "generic" and layer.lead.key in reached:
+                    self.unseen.add(index)
+        at_edges = [(edge, [call for call in calls if call in wanted]) for edge, calls in upstream.calls]
+        return [target for target in at_edges if target[1]] + [(self._params[key], [key]) for key in keys]
+
+    def _backpropagate(
+        self, losses: Sequence[Terms], probes: Sequence[Tensor], targets: Sequence[tuple[Any, list[Any]]]
+    ) -> None:
+        gain = None
+        if any(getattr(name, "dtype", None) == torch.float16 for _, names in targets for name in names):
+            # A mean's small coefficients would underflow on the way.
+            gain = torch.stack([terms.c.max() for terms in losses]).max().clamp_min(1e-30).rsqrt()
+            probes = [probe * gain for probe in probes]
+        edges, inputs = [terms.edge for terms in losses], [target for target, _ in targets]
+        found = torch.autograd.grad(edges, inputs, probes, retain_graph=True, allow_unused=True)
+        for (_, names), gradient in zip(targets, found, strict=True):
+            if gradient is not None:
+                gradient = widen(gradient.to_dense()) if gain is None else widen(gradient.to_dense()) / gain
+                for name in names:
+                    value = gradient.reshape(name.shape) if isinstance(name, Call) else gradient
+                    self._gradients[name] = self._gradients[name] + value if name in self._gradients else value
+
+    def _measure(self) -> None:
+        gradients: Any = self._gradients
+        self._gradients = {}
+        for index in sorted(self._calls.keys() | self._by_gradient):
+            block = self._blocks[index]
+            layer = block.layer
+            dtype = working_dtype(self._params[layer.lead.key])
+            outputs = {call: gradients[call].to(dtype) for call in self._calls.get(index, ()) if call in gradients}
+            is_whole = index in self._by_gradient and any(slot.key in gradients for slot in layer.slots)
+            if not outputs and not is_whole:
+                continue
+            evidence = Evidence(layer, outputs, layer.join(gradients) if is_whole else None, self._batch_size)
+            new = {call: d for call, d in outputs.items() if (index, call) not in self._inputs_seen}
+            self._inputs_seen.update((index, call) for call in new)
+            sums = self._sums.blocks.setdefault(index, {})
+            add_into(sums, block.measure_inputs(evidence._replace(outputs=new)))
+            add_into(sums, block.measure(evidence))
+            if isinstance(block, EKFAC):
+                self._sums.kept.append((index, evidence, 1.0))

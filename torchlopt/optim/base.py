@@ -1,0 +1,128 @@
+"""What our optimizers that keep a state of their own share: the saved format, and the loss that they are handed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchlopt._precision import check_supported, is_supported
+from torchlopt.optim.groups import FORMAT_VERSION, Member, check_saved_groups, check_settings, members_of
+from torchlopt.optim.layout import Entries, SplitState
+from torchlopt.optim.loss import is_scalar, scalar_loss
+
+
+class VersionedOptimizer(torch.optim.Optimizer, ABC):
+    """Each group holds the format's version, the rule's name and the shared state. The rest is in `state[p]`."""
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], rule: str) -> None:
+        self._rule_name = rule
+        # Lightning calls our methods on a proxy, where an assignment would be lost: mutate, never rebind.
+        self._observed: dict[str, Tensor] = {}
+        self._cache: dict[str, Any] = {}
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, also in mid-run. Their state is made at the next step."""
+        if isinstance(param_group, dict):
+            self._check_group({**self.defaults, **param_group})
+        shared = self._shared_state() if self.param_groups else {}
+        super().add_param_group(param_group)
+        self.param_groups[-1].update(format_version=FORMAT_VERSION, rule=self._rule_name, shared_state=shared)
+
+    def observe_loss(self, loss: Tensor | float) -> None:
+        """Hand over the loss for the next step. It takes the place of a closure's, and `step(loss=)` of both."""
+        self._observed["loss"] = scalar_loss(loss)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from a copy of `state_dict`. One that does not fit raises `ValueError` and changes nothing."""
+        restored: list[SplitState] = []
+
+        # The base class would round our state to the parameters' dtype, so it is carried past it.
+        def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            restored.append(self._checked_copy(saved))
+            return {**saved, "state": {}}
+
+        def put(_: torch.optim.Optimizer) -> None:
+            self._store(restored[0], members_of(self.param_groups))
+            self._forget_run()
+
+        with self.register_load_state_dict_pre_hook(take), self.register_load_state_dict_post_hook(put, prepend=True):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_rule_name": self._rule_name, "_observed": self._observed, "_cache": {}}
+
+    @abstractmethod
+    def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
+        """Check the saved state of `members`, and copy it to the dtypes and devices of a fresh one."""
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        check_settings(group)
+
+    def _forget_run(self) -> None:
+        self._cache.clear()
+        self._observed.clear()
+
+    def _gradients(self, members: dict[str, Member]) -> dict[str, Tensor]:
+        grads = {key: grad for key, member in members.items() if (grad := member.param.grad) is not None}
+        for key, grad in grads.items():
+            if not is_supported(grad):
+                check_supported(grad, f"The gradient of {members[key].label}")
+        return grads
+
+    def _tracked(self, members: dict[str, Member]) -> dict[str, Member]:
+        """The members that have a state, or get one at the next step."""
+        return {
+            key: member
+            for key, member in members.items()
+            if member.param.requires_grad or member.param.grad is not None or member.param in self.state
+        }
+
+    def _shared_state(self) -> Entries:
+        return self.param_groups[0]["shared_state"]
+
+    def _store(self, parts: SplitState, members: dict[str, Member]) -> None:
+        for group in self.param_groups:
+            group["shared_state"] = parts.shared
+        self.state.update((members[key].param, entries) for key, entries in parts.own.items())
+
+    @torch.no_grad()
+    def _checked_copy(self, state_dict: dict[str, Any]) -> SplitState:
+        check_saved_groups(state_dict, self.param_groups, self._rule_name)
+        groups = []
+        saved_by_param: dict[Tensor, Entries | None] = {}
+        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            groups.append({**group, **saved, "params": group["params"]})
+            # A schedule that ends at 0 may have rounded to just below it.
+            self._check_group(groups[-1] | {"lr": abs(groups[-1]["lr"])})
+            saved_by_param.update(zip(group["params"], map(state_dict["state"].get, saved["params"]), strict=True))
+        members = members_of(groups)
+        own = {key: entries for key, member in members.items() if (entries := saved_by_param[member.param]) is not None}
+        if not own:
+            return SplitState({}, {})
+        return self._restore(SplitState(groups[0]["shared_state"], own), {key: members[key] for key in own})
+
+
+def loss_for_step(given: Tensor | float | None, observed: dict[str, Tensor], closure_result: Any) -> Tensor | None:
+    """The loss that was passed to `step`, or else observed, or else returned by the closure."""
+    if given is None:
+        given = observed.get("loss", closure_result if is_scalar(closure_result) else None)
+    return None if given is None else scalar_loss(given)
+
+
+def only_asks_for_state(optimizer: torch.optim.Optimizer, grads: Iterable[Tensor]) -> bool:
+    """`torch.distributed.checkpoint` makes a fresh optimizer allocate by a step of zeros, which must not count."""
+    return (
+        not optimizer.state
+        and all(group["lr"] == 0 for group in optimizer.param_groups)
+        and not any(grad.any() for grad in grads)
+    )
+
+
+def run_closure(closure: Any) -> Any:
+    """Call a step's closure, if there is one, with gradients enabled."""
+    with torch.enable_grad():
+        return None if closure is None else closure()

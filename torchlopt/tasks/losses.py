@@ -1,0 +1,24 @@
+"""The shipped tasks' losses."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """`F.cross_entropy` for plain labels, in operations that `vmap` batches without a decomposition."""
+    return -logits.log_softmax(-1).gather(-1, labels.unsqueeze(-1)).mean()
+
+
+def reconstruction_loss(logits: Tensor, pixels: Tensor) -> Tensor:
+    """Sigmoid cross-entropy, summed over the pixels and averaged over the images."""
+    return F.binary_cross_entropy_with_logits(logits, pixels, reduction="sum") / len(logits)
+
+
+# For optimizers that must be told the loss: its name and its reduction.
+DECLARATIONS = {
+    cross_entropy: {"loss": "cross_entropy"},
+    F.cross_entropy: {"loss": "cross_entropy"},
+    reconstruction_loss: {"loss": "binary_cross_entropy", "reduction": "batchmean"},
+    F.binary_cross_entropy_with_logits: {"loss": "binary_cross_entropy"},
+    F.mse_loss: {"loss": "mse"},
+}
