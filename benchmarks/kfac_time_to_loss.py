@@ -24,7 +24,7 @@ from torchlopt.tasks.losses import DECLARATIONS
 BUDGET = 180.0
 SEEDS = (0, 1, 2)
 CHECK_EVERY = 3.0
-CHECK_EXAMPLES = {"autoencoder": 2048, "convnet": 4096, "transformer": 512}
+CHECK_BATCHES = {"autoencoder": 4, "convnet": 32, "transformer": 16}
 TASKS: dict[str, Callable[[], tasks.ModuleTask]] = {
     "autoencoder": lambda: tasks.image_autoencoder(tasks.load_fashion_mnist()),
     "convnet": lambda: tasks.image_convnet(tasks.load_fashion_mnist()),
@@ -49,9 +49,8 @@ def train(name: str, kind: str, settings: dict[str, Any], seed: int, target: flo
     task, settings = TASKS[name](), dict(settings)
     horizon = settings.pop("seconds", None)
     model, key = task.make_module(torch.Generator().manual_seed(seed)), torch.Generator().manual_seed(seed + 100)
-    check_key, checks = torch.Generator().manual_seed(99), []
-    while sum(len(x) for x, _ in checks) < CHECK_EXAMPLES[name]:
-        checks.append(task.datasets.train(check_key))
+    check_key = torch.Generator().manual_seed(99)
+    checks = [task.datasets.train(check_key) for _ in range(CHECK_BATCHES[name])]
     optimizer: torch.optim.Optimizer = (
         torch.optim.Adam(model.parameters(), fused=True, **settings)
         if kind == "adam"

@@ -15,31 +15,52 @@ from tests.helpers import ALL_RULES, FUSED_RULES, assert_same, batch_loss, rando
 
 
 def learned(rule, **options):
-    return lambda params, **more: torchlopt.LearnedOptimizer(params, (rule, random_theta(rule)), 20, **options, **more)
+    return lambda _, params, **more: torchlopt.LearnedOptimizer(
+        params, (rule, random_theta(rule)), 20, **options, **more
+    )
+
+
+def transform(_, params, **options):
+    chain = torchlopt.chain(torchlopt.clip_by_global_norm(1.0), torchlopt.adam(0.01))
+    return torchlopt.TransformOptimizer(params, chain, **options)
+
+
+def kfac(model, params, **options):
+    settings = {"damping": 0.1, "norm_constraint": None, "inverse_update_period": 3, "estimation_mode": "ggn_exact"}
+    return torchlopt.KFAC(model, loss="mse", params=params, **settings, **options)
+
+
+def one_then_two(step):
+    return 2 if step else 1
+
+
+def accumulated(build):
+    return lambda *arguments, **options: torchlopt.MultiSteps(build(*arguments, **options), one_then_two)
 
 
 BUILDERS = {
-    "transform": lambda params, **options: torchlopt.TransformOptimizer(
-        params, torchlopt.chain(torchlopt.clip_by_global_norm(1.0), torchlopt.adam(0.01)), **options
-    ),
+    "transform": transform,
     "adafac_mlp": learned(FUSED_RULES[1]),
     "adafac_mlp, plain": learned(FUSED_RULES[1], fused=False),
     "velo": learned(FUSED_RULES[2]),
     "celo2": learned(FUSED_RULES[4]),
     "rnn_mlp": learned(ALL_RULES[-1]),
+    "kfac": kfac,
+    "multi_steps, velo": accumulated(learned(FUSED_RULES[2])),
+    "multi_steps, kfac": accumulated(kfac),
 }
 
 
 @pytest.fixture(params=BUILDERS)
 def build(request):
-    return BUILDERS[request.param]
+    return lambda model, params=None, **options: BUILDERS[request.param](model, params or model.parameters(), **options)
 
 
 @pytest.fixture
 def fresh(build, device):
     def make(dtype=torch.float32, **options):
         model = small_model(dtype=dtype).to(device)
-        return model, build(model.parameters(), **options)
+        return model, build(model, **options)
 
     return make
 
@@ -83,11 +104,11 @@ def test_a_loss_that_is_handed_over_beats_the_closures(fresh):
 
 def test_an_idle_parameter_keeps_its_value_and_state_and_sways_no_other(build):
     model, alone, idle = small_model(), small_model(), nn.Parameter(torch.ones(3, 3))
-    optimizer = build([idle, *model.parameters()], weight_decay=0.1)
+    optimizer = build(model, [idle, *model.parameters()], weight_decay=0.1)
     train(model, optimizer, range(1))
     first_state = copy.deepcopy(optimizer.state[idle])
     train(model, optimizer, range(1, 4))
-    train(alone, build(alone.parameters(), weight_decay=0.1), range(4))
+    train(alone, build(alone, weight_decay=0.1), range(4))
     assert first_state
     assert_same((idle.data, optimizer.state[idle]), (torch.ones(3, 3), first_state))
     assert_same(model.state_dict(), alone.state_dict())
@@ -96,9 +117,9 @@ def test_an_idle_parameter_keeps_its_value_and_state_and_sways_no_other(build):
 def test_a_step_without_gradients_does_nothing(fresh):
     model, optimizer = trained(fresh)
     optimizer.zero_grad()
-    before = snapshot(model, optimizer)
     optimizer.step()
-    assert_same(snapshot(model, optimizer), before)
+    train(model, optimizer, range(3, 5))
+    assert_same(snapshot(model, optimizer), snapshot(*trained(fresh, 5)))
 
 
 def test_groups_named_empty_or_repeating_a_parameter_change_nothing(build):
@@ -106,8 +127,8 @@ def test_groups_named_empty_or_repeating_a_parameter_change_nothing(build):
     named = list(model.named_parameters())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        train(model, build([{"params": named[:1] * 2}, {"params": named[1:]}]), range(3))
-    train(plain, build([{"params": []}, {"params": plain.parameters()}]), range(3))
+        train(model, build(model, [{"params": named[:1] * 2}, {"params": named[1:]}]), range(3))
+    train(plain, build(plain, [{"params": []}, {"params": plain.parameters()}]), range(3))
     assert_same(model.state_dict(), plain.state_dict())
 
 
@@ -116,7 +137,7 @@ def test_a_group_added_in_mid_run_equals_one_that_was_idle_until_then(build):
     for late in (True, False):
         model = small_model()
         model[2].requires_grad_(False)
-        optimizer = build(model[0].parameters() if late else model.parameters())
+        optimizer = build(model, model[0].parameters() if late else None)
         train(model, optimizer, range(2))
         model[2].requires_grad_(True)
         if late:
@@ -130,14 +151,22 @@ def test_a_group_added_in_mid_run_equals_one_that_was_idle_until_then(build):
 @pytest.mark.parametrize("lr", [0.5, torch.tensor(0.5)])
 def test_lr_scales_the_whole_change_and_at_zero_keeps_every_bit(build, lr):
     start, full, model = small_model(), small_model(), small_model()
-    train(full, build(full.parameters(), lr=1.0, weight_decay=0.0), range(1))
+    train(full, build(full, lr=1.0, weight_decay=0.1), range(1))
     optimizer = build(
-        [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0}], lr=lr, weight_decay=0.1
+        model, [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0}], lr=lr, weight_decay=0.1
     )
     train(model, optimizer, range(1))
-    expected = start[0].weight + 0.5 * (full[0].weight - start[0].weight - 0.1 * start[0].weight)
+    expected = start[0].weight + 0.5 * (full[0].weight - start[0].weight)
     torch.testing.assert_close(model[0].weight, expected)
     assert_same(model[2].state_dict(), start[2].state_dict())
+
+
+@pytest.mark.parametrize("name", [name for name in BUILDERS if "kfac" not in name])
+def test_weight_decay_is_decoupled(name):
+    start, plain, decayed = small_model(), small_model(), small_model()
+    for model, weight_decay in [(plain, 0.0), (decayed, 0.1)]:
+        train(model, BUILDERS[name](model, model.parameters(), lr=1.0, weight_decay=weight_decay), range(1))
+    torch.testing.assert_close(decayed[0].weight, plain[0].weight - 0.1 * start[0].weight)
 
 
 def test_a_scheduler_steers_it_also_after_a_resume(fresh):
@@ -170,7 +199,7 @@ def test_each_hook_fires_once(fresh):
 
 
 def test_backward_through_a_graph_from_before_the_step_raises(fresh):
-    model, optimizer = trained(fresh, 1)
+    model, optimizer = trained(fresh, 2)
     stale = model[2].weight.square().sum()
     optimizer.step(loss=1.0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -226,10 +255,8 @@ def test_resume_is_bit_exact_and_shares_nothing_with_the_dict(fresh, dtype, stop
     train(model, optimizer, range(stop, 5))
     assert_same(snapshot(model, optimizer), snapshot(*trained(fresh, 5, dtype=dtype)))
     assert_same(saved, untouched)
-    assert {value.dtype for state in optimizer.state.values() for value in state.values()} <= {
-        torch.float32,
-        torch.int64,
-    }
+    tensors = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+    assert {tensor.dtype for tensor in tensors} <= {torch.float32, torch.int64}
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
@@ -257,7 +284,7 @@ def test_distributed_checkpoint_can_allocate_the_state_without_counting_a_step(f
 
 
 def state_dict_of(build, model):
-    optimizer = build(model.parameters())
+    optimizer = build(model)
     train(model, optimizer, range(1))
     return optimizer.state_dict()
 
@@ -269,8 +296,16 @@ def newer(state_dict):
 @pytest.mark.parametrize(
     ("foreign", "message"),
     [
-        (lambda build: state_dict_of(torch.optim.AdamW, small_model()), "not saved by a torchlopt optimizer"),
-        (lambda build: state_dict_of(learned(FUSED_RULES[0]), small_model()), "saved by the rule 'mlp:"),
+        (
+            lambda build: state_dict_of(lambda model: torch.optim.AdamW(model.parameters()), small_model()),
+            "not saved by (a torchlopt optimizer|MultiSteps)",
+        ),
+        (
+            lambda build: state_dict_of(
+                lambda model: learned(FUSED_RULES[0])(model, model.parameters()), small_model()
+            ),
+            "saved by the rule 'mlp:|not saved by MultiSteps",
+        ),
         (lambda build: state_dict_of(build, nn.Linear(5, 3)), r"groups of \[2\] parameters"),
         (
             lambda build: state_dict_of(build, nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 3))),
@@ -290,10 +325,11 @@ def test_a_state_dict_that_does_not_fit_is_refused_with_nothing_changed(build, f
 
 @pytest.mark.parametrize("kind", ["sparse", "complex"])
 def test_an_unsupported_gradient_is_named_with_nothing_changed(build, kind):
-    model, odd = small_model(), nn.Parameter(torch.ones(2, 2, dtype=torch.complex64 if kind == "complex" else None))
-    optimizer = build([*model.named_parameters(), ("odd", odd)])
+    model, odd = small_model(), nn.Parameter(torch.ones(2, 2))
+    optimizer = build(model, [*model.named_parameters(), ("odd", odd)])
     batch_loss(model, 0).backward()
-    odd.grad = odd.detach().to_sparse() if kind == "sparse" else odd.detach().clone()
+    odd.grad_dtype = None
+    odd.grad = odd.detach().to_sparse() if kind == "sparse" else odd.detach().to(torch.complex64)
     before = snapshot(model, optimizer)
     with pytest.raises(ValueError, match=f"gradient of parameter 'odd' .*{kind}"):
         optimizer.step(loss=1.0)

@@ -16,6 +16,7 @@ from torchlopt.accumulate.averages import check_accumulator_dtype
 from torchlopt.accumulate.skip import SkipRule, verdict_of
 from torchlopt.accumulate.window import Window
 from torchlopt.optim.base import loss_for_step, only_asks_for_state, run_closure
+from torchlopt.optim.groups import members_of
 from torchlopt.optim.loss import scalar_loss
 
 
@@ -67,9 +68,9 @@ class MultiSteps(torch.optim.Optimizer):
         # This gives the hooks' tables, where the base constructor would make groups of its own.
         super().__setstate__({})
 
-    param_groups = property(lambda self: self.inner_opt.param_groups, doc="The inner optimizer's.")  # type: ignore[assignment]
-    defaults = property(lambda self: self.inner_opt.defaults, doc="The inner optimizer's.")  # type: ignore[assignment]
-    state = property(lambda self: self.inner_opt.state, doc="The inner optimizer's.")  # type: ignore[assignment]
+    param_groups = property(lambda self: self.inner_opt.param_groups, doc="The inner optimizer's.")
+    defaults = property(lambda self: self.inner_opt.defaults, doc="The inner optimizer's.")
+    state = property(lambda self: self.inner_opt.state, doc="The inner optimizer's.")
 
     @property
     def has_updated(self) -> bool:
@@ -171,9 +172,10 @@ class MultiSteps(torch.optim.Optimizer):
     def _micro_step(self, loss: Tensor | None, weight: Tensor | float | None) -> None:
         params, ranks, k = self._params(), self._ranks(), self._k()
         grads = {param: param.grad for param in params if param.grad is not None}
-        for number, param in enumerate(params):
-            if param.grad is not None and not is_supported(param.grad):
-                check_supported(param.grad, f"The gradient of parameter {number} of shape {tuple(param.shape)}")
+        if not all(map(is_supported, grads.values())):
+            for member in members_of(self.param_groups).values():
+                if member.param in grads:
+                    check_supported(grads[member.param], f"The gradient of {member.label}")
         size = 1.0 if weight is None else weight.item() if isinstance(weight, Tensor) else weight
         check_not_negative("weight", size)
         if grads and only_asks_for_state(self.inner_opt, grads.values()):

@@ -199,8 +199,8 @@ def _criterion_terms(criterion: Any, z: Tensor, target: Tensor) -> tuple[Loss, f
         kept, own = 1, (target.movedim(1, -1) * by_class).sum(-1)
         count = float(own.numel())
     else:
-        kept = target != criterion.ignore_index  # type: ignore[assignment]
+        kept = target != criterion.ignore_index
         own = kept * by_class[target.long() * kept]
         count = float(own.sum())
-    by_row = (1 - criterion.label_smoothing) * own + criterion.label_smoothing * kept * by_class.mean()
+    by_row = (1 - criterion.label_smoothing) * own + criterion.label_smoothing * by_class.mean() * kept
     return SoftmaxCrossEntropy(z, None, by_row.unsqueeze(1), class_dim=1), count

@@ -168,7 +168,7 @@ def _zeros(param: Tensor, device: torch.device | None) -> Tensor:
 
 def _averaged(average: Tensor, value: Tensor, weight: float) -> Tensor:
     # Written over the new value, so the old state stays whole and nothing is allocated.
-    return value.contiguous().lerp_(average, 1 - 1 / weight)
+    return value.to(average).contiguous().lerp_(average, 1 - 1 / weight)
 
 
 def _bytes(count: int) -> str:

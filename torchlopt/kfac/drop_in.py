@@ -1,11 +1,9 @@
 """`KFAC`: K-FAC as a `torch.optim.Optimizer`."""
 
-import functools
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,31 +11,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
 from torchlopt._checks import check_not_negative
-from torchlopt._precision import check_supported, no_autocast, widen, working_dtype
+from torchlopt._precision import no_autocast, widen
 from torchlopt._random import GlobalDraws, stream
-from torchlopt._ranks import ALONE, Ranks, is_sharded, several_processes
+from torchlopt._ranks import ALONE, Ranks, several_processes
 from torchlopt.kfac import control, defaults
 from torchlopt.kfac.blocks import EKFAC
 from torchlopt.kfac.criteria import Objective
-from torchlopt.kfac.curvature import Curvature
 from torchlopt.kfac.hooks import Passes, Request, Watcher
-from torchlopt.kfac.modules import uses_in
+from torchlopt.kfac.plan import Plan
 from torchlopt.kfac.quadratic import twice_differentiable
 from torchlopt.kfac.sums import Sums
 from torchlopt.kfac.window import Window
 from torchlopt.optim.base import VersionedOptimizer, loss_for_step, only_asks_for_state, run_closure
 from torchlopt.optim.entries import restored
 from torchlopt.optim.groups import Member, check_settings, members_of
-from torchlopt.optim.layout import Entries, SplitState, difference
+from torchlopt.optim.layout import Entries, SplitState
 from torchlopt.optim.loss import is_scalar
 from torchlopt.transform.base import apply_update_
-
-
-class _Plan(NamedTuple):
-    """The blocks of one set of parameters."""
-
-    params: dict[str, Tensor]
-    curvature: Curvature
 
 
 class KFAC(VersionedOptimizer):
@@ -161,30 +151,15 @@ class KFAC(VersionedOptimizer):
     def _counters(self) -> Entries:
         return self._shared_state() or control.first_counters() | {"loss_scale": 0.0}
 
-    def _plan(self) -> _Plan:
+    def _plan(self) -> Plan:
         members = self._tracked(members_of(self.param_groups))
         plan = self._cache.get("plan")
-        if plan is None or list(map(id, plan.params.values())) != [id(member.param) for member in members.values()]:
+        if plan is None or not plan.is_for(members):
             if plan is not None:
                 # Sums are kept by the position of their block.
                 self._forget_run()
-            plan = self._cache["plan"] = self._plan_for(members)
+            plan = self._cache["plan"] = Plan(self._model, members, self._settings)
         return plan
-
-    def _plan_for(self, members: Mapping[str, Member]) -> _Plan:
-        params = {key: member.param for key, member in members.items()}
-        known = {id(param): name.replace("_orig_mod.", "") for name, param in self._model.named_parameters()}
-        names = {key: known.get(id(member.param), member.label) for key, member in members.items()}
-        for key, param in params.items():
-            if is_sharded(param):
-                raise ValueError(
-                    f"The parameter {names[key]!r} is sharded (a DTensor), and K-FAC needs whole layers. "
-                    "Use DistributedDataParallel, or LearnedOptimizer, which works under FSDP2."
-                )
-            if nn.parameter.is_lazy(param):
-                raise ValueError(f"The parameter {names[key]!r} has no shape yet. Run the model once, then build KFAC.")
-            check_supported(param, f"The {members[key].label}")
-        return _Plan(params, Curvature(params, names, uses_in(self._model, params), self._settings))
 
     def _request(self) -> Request | None:
         counters, settings = self._counters(), self._settings
@@ -226,15 +201,16 @@ class KFAC(VersionedOptimizer):
     def _step(self, closure: Any, result: Any, given_loss: Tensor | float | None, draws: GlobalDraws | None) -> None:
         members, settings = members_of(self.param_groups), self._settings
         grads, plan = self._gradients(members), self._plan()
+        state = SplitState(self._counters(), plan.completed(self.state))
         if grads and only_asks_for_state(self, grads.values()) and not self._watcher.has_measured:
-            self._store(self._complete_state(plan), members)
+            self._store(state, members)
             return
         if not grads and not several_processes():
             return
         self._check_step(closure, result)
         loss = loss_for_step(result if draws else given_loss, self._observed, result)
         ranks, averaged = self._ranks()
-        state, device = self._complete_state(plan), next(iter(plan.params.values())).device
+        device = next(iter(plan.params.values())).device
         likes = {key: entries["velocity"] for key, entries in state.own.items()}
         with no_autocast(device):
             grads = control.mean_gradients(ALONE if averaged else ranks, {k: widen(g) for k, g in grads.items()}, likes)
@@ -267,6 +243,7 @@ class KFAC(VersionedOptimizer):
                 else:
                     change.zero_()
         self._store(state, members)
+        plan.has_stepped = True
         self._observed.clear()
         for group in self.param_groups:
             if group["damping"] is None and state.shared["loss_scale"]:
@@ -278,7 +255,7 @@ class KFAC(VersionedOptimizer):
                 group["damping"] = damping
         self.stats.update(control.published(stats))
         if sums is not None and not stats["skipped"]:
-            self._warn_of_blind_spots(plan, state, grads)
+            plan.warn_of_blind_spots(state.own, grads, self._watcher.unseen)
 
     def _check_step(self, closure: Any, result: Any) -> None:
         settings = self._settings
@@ -303,7 +280,7 @@ class KFAC(VersionedOptimizer):
             "or with the criterion that you gave; and build KFAC before a compiled model's first call."
         )
 
-    def _sums(self, passes: Passes, plan: _Plan, ranks: Ranks, likes: Mapping[str, Tensor]) -> Sums:
+    def _sums(self, passes: Passes, plan: Plan, ranks: Ranks, likes: Mapping[str, Tensor]) -> Sums:
         """The curvature of the loss whose gradient this step takes."""
         window = self._wrapper.get("window")
         sums = self._as_one_batch(passes) if window is None else window.sums
@@ -325,7 +302,7 @@ class KFAC(VersionedOptimizer):
             float(group["lr"]), float(group["momentum"]), self._settings._clamped(damping), float(group["weight_decay"])
         )
 
-    def _objective_value(self, loss: Any, ranks: Ranks, plan: _Plan, rates: Mapping[str, control.Rates]) -> float:
+    def _objective_value(self, loss: Any, ranks: Ranks, plan: Plan, rates: Mapping[str, control.Rates]) -> float:
         """The loss with its penalty: this rank's, unless it steers the damping."""
         if loss is None:
             return math.nan
@@ -334,7 +311,7 @@ class KFAC(VersionedOptimizer):
         penalty = sum(rates[key].l2_reg / 2 * param.norm().square() for key, param in decayed.items())
         return ranks.mean([float(loss)], next(iter(plan.params.values())).device)[0] + float(penalty)
 
-    def _evaluated_again(self, closure: Any, draws: GlobalDraws, plan: _Plan) -> Any:
+    def _evaluated_again(self, closure: Any, draws: GlobalDraws, plan: Plan) -> Any:
         """The closure's loss with the random draws that it had. Gradients and buffers are left as they were."""
         grads = [(param, param.grad) for param in plan.params.values()]
         buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
@@ -349,44 +326,8 @@ class KFAC(VersionedOptimizer):
             for buffer, value in buffers:
                 buffer.copy_(value)
 
-    def _warn_of_blind_spots(self, plan: _Plan, state: SplitState, grads: Mapping[str, Tensor]) -> None:
-        warned = self._cache.setdefault("warned", set())
-        for index, block in enumerate(plan.curvature.blocks):
-            lead = block.layer.lead
-            if index in warned or lead.key not in grads:
-                continue
-            if not state.own[lead.key][f"{lead.prefix}weight"] and grads[lead.key].any():
-                problem = "has a gradient, but does not shape the output that the declared loss reads, so it has no "
-                problem += "curvature. Declare the other loss too, or give this parameter to another optimizer."
-            elif index in self._watcher.unseen:
-                problem = "reaches the output through an operation that K-FAC does not know, so its block is "
-                problem += "estimated from its gradient, less precisely. See kfac.register_layer_type."
-            else:
-                continue
-            warned.add(index)
-            warnings.warn(f"The parameter {block.name!r} {problem}", stacklevel=2)
-
-    def _complete_state(self, plan: _Plan) -> SplitState:
-        """The stored state, where the parameters now are, with first values for whatever has none. Stores nothing."""
-        layout = plan.curvature.layout
-        own, fresh = {}, functools.cache(lambda: plan.curvature.init(plan.params))
-        for key, param in plan.params.items():
-            entries = self.state.get(param) or fresh()[key]
-            if self._cache.get("complete") is not plan and difference(entries, layout[key]):
-                # Its layer has gained or lost a bias.
-                entries = fresh()[key] | {"velocity": entries["velocity"]}
-            place = param.device, working_dtype(param)
-            if (entries["velocity"].device, entries["velocity"].dtype) != place:
-                entries = {name: v.to(*place) if isinstance(v, Tensor) else v for name, v in entries.items()}
-            own[key] = entries
-        return SplitState(self._counters(), own)
-
-    def _store(self, parts: SplitState, members: dict[str, Member]) -> None:
-        super()._store(parts, members)
-        self._cache["complete"] = self._cache.get("plan")
-
     def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
-        plan = self._plan_for(members)
+        plan = Plan(self._model, members, self._settings)
         fresh = SplitState(control.first_counters() | {"loss_scale": 0.0}, plan.curvature.init(plan.params))
         return restored(saved, fresh, members)
 

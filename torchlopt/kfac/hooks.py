@@ -116,6 +116,7 @@ class Watcher:
         if self._recording is None:
             return
         found: list[tuple[Tensor, Declaration]] = []
+        first_new_node = torch.autograd._get_sequence_nr()
         try:
             request = self._request()
             # The output is None if the forward pass raised.
@@ -126,6 +127,11 @@ class Watcher:
             found += [(loss.outputs, _registered(loss)) for loss in self._recording.losses]
         finally:
             self._close()
+        if any(z.grad_fn is not None and z.grad_fn._sequence_nr() >= first_new_node for z, _ in found):
+            raise ValueError(
+                "KFAC's output_fn or loss function computed a new tensor, which your loss does not read. It may only "
+                "pick from the model's output: do the slicing in the model, or pass the criterion as loss=."
+            )
         for z, declare in found:
             self._await_backward(z, declare, self._criterion_calls)
 

@@ -133,7 +133,9 @@ def _consistent_uses(
 ) -> tuple[dict[Slot, list[Use]], dict[Slot, list[Use]]]:
     """The uses of each slot as a weight and as a bias, less the parameters whose uses contradict each other."""
     by_hand = {slot.key for use in uses if use.by_hand for slot in (use.weight, use.bias) if slot}
-    as_weight, as_bias, roles, slots = defaultdict(list), defaultdict(list), defaultdict(set), defaultdict(set)
+    as_weight: dict[Slot, list[Use]] = defaultdict(list)
+    as_bias: dict[Slot, list[Use]] = defaultdict(list)
+    roles, slots = defaultdict(set), defaultdict(set)
     for use in uses:
         weight_role = (use.tag in MATRIX_TAGS, use.groups)
         for slot, found, role in ((use.weight, as_weight, weight_role), (use.bias, as_bias, ())):
@@ -157,7 +159,7 @@ def _tagged_layer(
 ) -> Layer:
     first, weight = uses[0], slot.of(params[slot.key])
     tied = any(use.transposed != first.transposed for use in uses)
-    owns_bias = not tied and first.bias in as_bias and set(as_bias[first.bias]) == set(uses)
+    owns_bias = not tied and first.bias is not None and set(as_bias.get(first.bias, ())) == set(uses)
     bias = first.bias if owns_bias else None
     if first.tag not in MATRIX_TAGS:
         return Layer(first.tag, slot, bias, (1, weight.numel(), 1 + owns_bias))

@@ -210,7 +210,11 @@ class Optimizer(Settings):
         return named
 
     def _rates(self, shared: Mapping[str, Any], **given: Any) -> Rates:
-        adapted = {"learning_rate": 1.0, "momentum": 0.0, "damping": shared["damping"] or self.initial_damping}
+        adapted: dict[str, Any] = {
+            "learning_rate": 1.0,
+            "momentum": 0.0,
+            "damping": shared["damping"] or self.initial_damping,
+        }
         values = {}
         for name, value in given.items():
             schedule, adapts = getattr(self, f"{name}_schedule"), getattr(self, f"use_adaptive_{name}")

@@ -1,5 +1,7 @@
 """The shipped tasks' losses."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,7 +17,7 @@ def reconstruction_loss(logits: Tensor, pixels: Tensor) -> Tensor:
 
 
 # For optimizers that must be told the loss: its name and its reduction.
-DECLARATIONS = {
+DECLARATIONS: dict[Any, dict[str, Any]] = {
     cross_entropy: {"loss": "cross_entropy"},
     F.cross_entropy: {"loss": "cross_entropy"},
     reconstruction_loss: {"loss": "binary_cross_entropy", "reduction": "batchmean"},

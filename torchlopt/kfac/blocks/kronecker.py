@@ -34,7 +34,7 @@ class Kronecker(Block):
 
     def sum_shapes(self) -> Shapes:
         shapes: Shapes = {}
-        for kind, (inputs, outputs) in [("", "AG"), (_SWAPPED, "GA")][: 1 + self.layer.tied]:
+        for kind, (inputs, outputs) in [("", ("A", "G")), (_SWAPPED, ("G", "A"))][: 1 + self.layer.tied]:
             shapes |= {
                 f"{INPUT}{kind}A": self._shape(inputs),
                 f"{INPUT}{kind}rows": (),
@@ -95,11 +95,11 @@ class Kronecker(Block):
 
     def precondition(self, state: BlockState, matrices: Tensor, damping: float) -> Tensor:
         if not self._in_eigenbasis:
-            return _between(*(state[f"{name}_inverse"] for name in self._sides), matrices)
+            return _between(state[f"{self._sides[0]}_inverse"], state[f"{self._sides[1]}_inverse"], matrices)
         return self._scaled_in_eigenbasis(state, matrices, 1 / (self._eigenvalues(state) + damping))
 
     def multiply(self, state: BlockState, matrices: Tensor) -> Tensor:
-        return _between(*(state[name] for name in self._sides), matrices)
+        return _between(state[self._sides[0]], state[self._sides[1]], matrices)
 
     @property
     def _in_eigenbasis(self) -> bool:
@@ -125,9 +125,9 @@ class Kronecker(Block):
     def _shape(self, name: str) -> tuple[int, ...]:
         return (self.layer.shape[0], *[self._size[name]] * (1 if self._diagonal[name] else 2))
 
-    def _kind(self, call: Call) -> tuple[str, str]:
+    def _kind(self, call: Call) -> tuple[str, tuple[str, str]]:
         """The prefix of a call's sums, and the factors that its inputs and its outputs feed."""
-        return ("", "AG") if call.use.transposed == self.layer.transposed else (_SWAPPED, "GA")
+        return ("", ("A", "G")) if call.use.transposed == self.layer.transposed else (_SWAPPED, ("G", "A"))
 
     def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, int]:
         return call.input_sum(dtype, diagonal, appended_to(call, self.layer)), call.count_rows()

@@ -1,0 +1,197 @@
+"""`torchlopt.MultiSteps`, against one large batch and against the stateless form."""
+
+import copy
+import functools
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import torchlopt
+from tests.helpers import FUSED_RULES, assert_same, randn, random_theta, small_model, snapshot
+from torchlopt import MultiSteps, accumulate
+
+VELO = FUSED_RULES[2]
+INNER = {
+    "adam": lambda model: torch.optim.AdamW(model.parameters(), 0.01),
+    "velo": lambda model: torchlopt.LearnedOptimizer(model.parameters(), (VELO, random_theta(VELO)), 20),
+    "kfac": lambda model: torchlopt.KFAC(model, loss="mse", estimation_mode="ggn_exact", inverse_update_period=2),
+}
+SAMPLING = {**INNER, "kfac": lambda model: torchlopt.KFAC(model, loss="mse", inverse_update_period=2)}
+
+
+def fresh(make, k=None, dtype=torch.float64, **options):
+    model = small_model(dtype=dtype)
+    return model, make(model) if k is None else MultiSteps(make(model), k, **options)
+
+
+def feed(model, optimizer, x, factor=1.0, **keywords):
+    optimizer.zero_grad()
+    x = x.to(model[0].weight.dtype)
+    loss = factor * (model(x) - x[:, :3].sin()).square().mean()
+    loss.backward()
+    optimizer.step(loss=loss, **keywords) if hasattr(optimizer, "observe_loss") else optimizer.step()
+
+
+def state_of(model, optimizer):
+    return model.state_dict(), list(getattr(optimizer, "inner_opt", optimizer).state.values())
+
+
+@pytest.mark.parametrize("inner", INNER)
+@pytest.mark.parametrize(("sizes", "k"), [([4, 4, 4], 3), ([7, 0, 1, 4], 4), ([5, 7], 5)])
+def test_micro_batches_equal_one_large_batch(inner, sizes, k):
+    parts, whole = fresh(INNER[inner], k), fresh(INNER[inner])
+    for step in range(4):
+        feed(*whole, x := randn(12, 5, seed=step))
+        for part in x.split(sizes):
+            feed(*parts, part, weight=len(part) if len(set(sizes)) > 1 else None)
+        assert parts[1].has_updated == (len(sizes) == k)
+        parts[1].flush()
+    assert parts[1].gradient_step == 4
+    torch.testing.assert_close(state_of(*parts), state_of(*whole), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("inner", INNER)
+def test_a_sum_equals_one_batch_with_the_summed_loss(inner):
+    parts, whole = fresh(INNER[inner], 3, use_grad_mean=False), fresh(INNER[inner])
+    if inner == "kfac":
+        model = whole[0]
+        settings = {"estimation_mode": "ggn_exact", "inverse_update_period": 2, "damping": 1e-3}
+        whole = model, torchlopt.KFAC(model, loss="mse", reduction="batchmean", **settings)
+    for step in range(3):
+        x = randn(12, 5, seed=step)
+        whole[1].zero_grad()
+        loss = (whole[0](x) - x[:, :3].sin()).square().mean()
+        (3 * loss).backward()
+        whole[1].step(lambda loss=loss: loss)
+        for part in x.split(4):
+            feed(*parts, part)
+    torch.testing.assert_close(state_of(*parts), state_of(*whole), rtol=1e-9, atol=1e-9)
+
+
+def test_it_equals_the_stateless_form_under_a_schedule_with_skips():
+    options = {"every_k_schedule": lambda step: step + 1, "should_skip_update_fn": accumulate.skip_not_finite}
+    param, stateless = nn.Parameter(randn(3)), accumulate.MultiSteps(torchlopt.adam(0.1), **options)
+    optimizer, params = MultiSteps(torch.optim.Adam([param], 0.1), **options), [randn(3)]
+    state = stateless.init(params)
+    for step in range(12):
+        param.grad = randn(3, seed=step) / (step % 4 != 1)
+        optimizer.step()
+        updates, state = stateless.update([param.grad], state, params)
+        params = torchlopt.apply_updates(params, updates)
+        assert (optimizer.has_updated, optimizer.mini_step) == (stateless.has_updated(state), state.mini_step)
+        assert_same(optimizer.skip_state, state.skip_state)
+        torch.testing.assert_close(param.data, params[0], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("inner", SAMPLING)
+@pytest.mark.parametrize(
+    ("rule", "bad"),
+    [
+        (accumulate.skip_not_finite, torch.nan),
+        (functools.partial(accumulate.skip_large_updates, max_squared_norm=100.0), 1e6),
+    ],
+)
+def test_a_skipped_micro_batch_leaves_no_trace(inner, rule, bad):
+    dirty, clean = (fresh(SAMPLING[inner], 2, should_skip_update_fn=rule) for _ in range(2))
+    for step in range(5):
+        feed(*dirty, randn(4, 5, seed=99), bad)
+        assert not dirty[1].has_updated
+        for run in (dirty, clean):
+            feed(*run, randn(4, 5, seed=step))
+    assert_same(snapshot(*dirty), snapshot(*clean))
+
+
+@pytest.mark.parametrize("inner", SAMPLING)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("stop", [2, 3, 7])
+def test_resume_inside_a_window_is_bit_exact(inner, dtype, stop):
+    unbroken, resumed = (fresh(SAMPLING[inner], 3, dtype) for _ in range(2))
+    for step in range(12):
+        if step == stop:
+            torch.save(snapshot(*unbroken), file := io.BytesIO())
+            file.seek(0)
+            for part, saved in zip(resumed, torch.load(file, weights_only=True), strict=True):
+                part.load_state_dict(saved)
+        for run in [unbroken, resumed][: 1 + (step >= stop)]:
+            feed(*run, randn(4, 5, seed=step), weight=1 + step % 2)
+    assert_same(snapshot(*resumed), snapshot(*unbroken))
+
+
+def test_a_missing_gradient_counts_as_zero_unless_it_is_missing_throughout():
+    always, once, never = params = [nn.Parameter(torch.ones(())) for _ in range(3)]
+    optimizer = MultiSteps(torch.optim.SGD(params, 0.5, weight_decay=0.5), 2)
+    for step in range(2):
+        optimizer.zero_grad()
+        (always + once if step == 0 else always + 0).backward()
+        optimizer.step()
+    assert [always, once, never] == [0.25, 0.5, 1.0]
+
+
+def test_it_holds_one_float32_copy_of_the_gradients_and_keeps_small_terms():
+    param = nn.Parameter(torch.zeros(7, dtype=torch.bfloat16))
+    optimizer = MultiSteps(torch.optim.SGD([param], 1.0), 512, use_grad_mean=False)
+    for _ in range(512):
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+    assert param.tolist() == [-512] * 7
+    assert [buffer.nbytes for buffer in optimizer._window.buffers.values()] == [28]
+
+
+def test_flushing_nothing_or_a_window_without_weight_takes_no_step():
+    model, optimizer = fresh(INNER["adam"], 2)
+    optimizer.flush()
+    for _ in range(2):
+        feed(model, optimizer, randn(4, 5), torch.nan, weight=0)
+    assert (optimizer.gradient_step, optimizer.mini_step, optimizer.has_updated) == (0, 0, False)
+    assert_same(model.state_dict(), small_model(dtype=torch.float64).state_dict())
+
+
+def saved_by(make, model):
+    optimizer = MultiSteps(make(model), 2)
+    for step in range(3):
+        feed(model, optimizer, randn(4, 5, seed=step))
+    return optimizer.state_dict()
+
+
+def newer(saved):
+    saved["param_groups"][0]["multi_steps"]["format_version"] = 2
+    return saved
+
+
+@pytest.mark.parametrize(
+    ("foreign", "message"),
+    [
+        (lambda: saved_by(lambda m: torch.optim.SGD(m.parameters()), small_model()), "'SGD'.*'AdamW'"),
+        (lambda: saved_by(INNER["adam"], nn.Sequential(nn.Linear(5, 6), nn.Linear(6, 3))), r"shape \(7, 5\)"),
+        (lambda: newer(saved_by(INNER["adam"], small_model())), "format version 2"),
+    ],
+)
+def test_a_foreign_state_dict_is_refused_around_torchs_optimizers_too(foreign, message):
+    model, optimizer = fresh(INNER["adam"], 2)
+    feed(model, optimizer, randn(4, 5))
+    before = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(foreign())
+    assert_same(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fresh(INNER["adam"], 0), "every_k_schedule .*got 0"),
+        (lambda: fresh(INNER["adam"], 2.5), "every_k_schedule .*got 2.5"),
+        (
+            lambda: [feed(*run, randn(4, 5)) for run in [fresh(INNER["adam"], lambda n: 1 - n)] * 2],
+            r"schedule\(1\).*got 0",
+        ),
+        (lambda: feed(*fresh(INNER["adam"], 2), randn(4, 5), weight=-1), "weight .*-1"),
+        (lambda: fresh(lambda m: torch.optim.LBFGS(m.parameters()), 2), "cannot wrap a LBFGS"),
+        (lambda: MultiSteps(torchlopt.adam(0.1), 2), "accumulate.MultiSteps"),
+        (lambda: fresh(lambda m: torchlopt.KFAC(m, use_adaptive_learning_rate=True), 2), "Drop MultiSteps"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()

@@ -1,0 +1,81 @@
+"""One small problem, and its result in a plain loop, which every host must reproduce."""
+
+import torch
+from torch import nn
+
+import torchlopt
+from tests.helpers import ALL_RULES, FUSED_RULES, randn, random_theta
+from tests.kfac.forms import built
+from torchlopt import kfac
+
+STEPS, ROWS = 6, 8
+X = randn(STEPS * ROWS, 5)
+Y = X[:, :3].sin()
+
+
+def make_model(dtype=torch.float64):
+    # The sizes give two ranks uneven shards, empty ones, and matrices that are factored along either axis.
+    layers = lambda: nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 4), nn.Linear(4, 1), nn.Linear(1, 3))  # noqa: E731
+    return built(layers).to(dtype)
+
+
+def learned(rule, **options):
+    return lambda model: torchlopt.LearnedOptimizer(model.parameters(), (rule, random_theta(rule)), 20, **options)
+
+
+def exact_kfac(**settings):
+    exact = {"estimation_mode": "ggn_exact", "inverse_update_period": 2}
+    return lambda model, **more: torchlopt.KFAC(model, loss="mse", **exact, **settings, **more)
+
+
+def transform(model):
+    chain = torchlopt.chain(torchlopt.clip_by_global_norm(0.1), torchlopt.adam(0.01))
+    return torchlopt.TransformOptimizer(model.parameters(), chain)
+
+
+# VeLO reads the loss.
+OPTIMIZERS = {"kfac": exact_kfac(), "learned": learned(FUSED_RULES[2]), "transform": transform}
+MORE_RULES = {rule.name: learned(rule) for rule in [*FUSED_RULES, ALL_RULES[-1]]}
+MORE_RULES["plain"] = learned(FUSED_RULES[1], fused=False)
+MORE_KFAC = {
+    "ekfac": exact_kfac(layer_tag_to_block_cls={"dense": kfac.EKFAC}),
+    "adaptive": exact_kfac(
+        use_adaptive_learning_rate=True,
+        use_adaptive_momentum=True,
+        use_adaptive_damping=True,
+        damping_adaptation_interval=2,
+    ),
+}
+BUILDERS = OPTIMIZERS | MORE_RULES | MORE_KFAC | {"adamw": lambda model: torch.optim.AdamW(model.parameters(), 0.01)}
+
+
+def rows_of(step):
+    return torch.arange(ROWS * step, ROWS * (step + 1))
+
+
+def loss_on(model, rows):
+    dtype = next(model.parameters()).dtype
+    return (model(X[rows].to(dtype)) - Y[rows].to(dtype)).square().mean()
+
+
+def train(model, optimizer, batches, **keywords):
+    for rows in batches:
+
+        def closure(rows=rows):
+            optimizer.zero_grad()
+            (loss := loss_on(model, rows)).backward()
+            return loss
+
+        optimizer.step(closure, **keywords)
+
+
+def plain_result(name, dtype=torch.float64, steps=range(STEPS)):
+    model = make_model(dtype)
+    train(model, BUILDERS[name](model), map(rows_of, steps))
+    return [param.detach() for param in model.parameters()]
+
+
+def assert_matches(params, name, steps=range(STEPS)):
+    params = [param.detach() for param in params]
+    tolerance = 1e-9 if params[0].dtype == torch.float64 else 1e-4
+    torch.testing.assert_close(params, plain_result(name, params[0].dtype, steps), rtol=0, atol=tolerance)

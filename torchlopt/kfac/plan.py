@@ -1,0 +1,77 @@
+"""`Plan`: the drop-in's parameters, sorted into blocks."""
+
+import functools
+import warnings
+from collections.abc import Collection, Mapping
+
+from torch import Tensor, nn
+
+from torchlopt._precision import check_supported, working_dtype
+from torchlopt._ranks import is_sharded
+from torchlopt.kfac.curvature import Curvature
+from torchlopt.kfac.modules import uses_in
+from torchlopt.kfac.settings import Settings
+from torchlopt.optim.groups import Member
+from torchlopt.optim.layout import Entries, difference
+
+
+class Plan:
+    """The blocks of one set of parameters.
+
+    Attributes:
+        has_stepped: The optimizer's state is known to be laid out for these blocks.
+    """
+
+    def __init__(self, model: nn.Module, members: Mapping[str, Member], settings: Settings) -> None:
+        self.params = {key: member.param for key, member in members.items()}
+        known = {id(param): name.replace("_orig_mod.", "") for name, param in model.named_parameters()}
+        names = {key: known.get(id(member.param)) or member.label for key, member in members.items()}
+        for key, param in self.params.items():
+            if is_sharded(param):
+                raise ValueError(
+                    f"The parameter {names[key]!r} is sharded (a DTensor), and K-FAC needs whole layers. "
+                    "Use DistributedDataParallel, or LearnedOptimizer, which works under FSDP2."
+                )
+            if nn.parameter.is_lazy(param):
+                raise ValueError(f"The parameter {names[key]!r} has no shape yet. Run the model once, then build KFAC.")
+            check_supported(param, f"The {members[key].label}")
+        self.curvature = Curvature(self.params, names, uses_in(model, self.params), settings)
+        self.has_stepped = False
+        self._warned: set[int] = set()
+
+    def is_for(self, members: Mapping[str, Member]) -> bool:
+        """Whether these are its parameters, in its order."""
+        return list(map(id, self.params.values())) == [id(member.param) for member in members.values()]
+
+    def completed(self, stored: Mapping[Tensor, Entries]) -> dict[str, Entries]:
+        """The stored state, where the parameters now are, with first values for whatever has none."""
+        own, fresh = {}, functools.cache(lambda: self.curvature.init(self.params))
+        for key, param in self.params.items():
+            entries = stored.get(param) or fresh()[key]
+            if not self.has_stepped and difference(entries, self.curvature.layout[key]):
+                # Its layer has gained or lost a bias.
+                entries = fresh()[key] | {"velocity": entries["velocity"]}
+            place = param.device, working_dtype(param)
+            if (entries["velocity"].device, entries["velocity"].dtype) != place:
+                entries = {name: v.to(*place) if isinstance(v, Tensor) else v for name, v in entries.items()}
+            own[key] = entries
+        return own
+
+    def warn_of_blind_spots(
+        self, own: Mapping[str, Entries], grads: Mapping[str, Tensor], unseen: Collection[int]
+    ) -> None:
+        """Warn, once for each, of blocks whose curvature could not be measured as planned."""
+        for index, block in enumerate(self.curvature.blocks):
+            lead = block.layer.lead
+            if index in self._warned or lead.key not in grads:
+                continue
+            if not own[lead.key][f"{lead.prefix}weight"] and grads[lead.key].any():
+                problem = "has a gradient, but does not shape the output that the declared loss reads, so it has no "
+                problem += "curvature. Declare the other loss too, or give this parameter to another optimizer."
+            elif index in unseen:
+                problem = "reaches the output through an operation that K-FAC does not know, so its block is "
+                problem += "estimated from its gradient, less precisely. See kfac.register_layer_type."
+            else:
+                continue
+            self._warned.add(index)
+            warnings.warn(f"The parameter {block.name!r} {problem}", stacklevel=2)
