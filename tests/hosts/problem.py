@@ -24,8 +24,8 @@ def learned(rule, **options):
 
 
 def exact_kfac(**settings):
-    exact = {"estimation_mode": "ggn_exact", "inverse_update_period": 2}
-    return lambda model, **more: torchlopt.KFAC(model, loss="mse", **exact, **settings, **more)
+    settings = {"estimation_mode": "ggn_exact", "inverse_update_period": 2} | settings
+    return lambda model, **more: torchlopt.KFAC(model, loss="mse", **settings, **more)
 
 
 def transform(model):
@@ -38,7 +38,8 @@ OPTIMIZERS = {"kfac": exact_kfac(), "learned": learned(FUSED_RULES[2]), "transfo
 MORE_RULES = {rule.name: learned(rule) for rule in [*FUSED_RULES, ALL_RULES[-1]]}
 MORE_RULES["plain"] = learned(FUSED_RULES[1], fused=False)
 MORE_KFAC = {
-    "ekfac": exact_kfac(layer_tag_to_block_cls={"dense": kfac.EKFAC}),
+    # A stale basis of a singular factor would depend on rounding.
+    "ekfac": exact_kfac(layer_tag_to_block_cls={"dense": kfac.EKFAC}, inverse_update_period=1),
     "adaptive": exact_kfac(
         use_adaptive_learning_rate=True,
         use_adaptive_momentum=True,

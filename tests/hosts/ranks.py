@@ -69,7 +69,7 @@ def last_synchronised(folder, name):
     return whole(model)
 
 
-def checkpointed(folder, how, name, k, stop):
+def checkpointed(folder, how, name, k, stop, go_on=True):
     def fresh():
         model = spread(how)
         return model, torchlopt.MultiSteps(BUILDERS[name](model), k) if k > 1 else BUILDERS[name](model)
@@ -83,7 +83,7 @@ def checkpointed(folder, how, name, k, stop):
     dcp.save(state_of(*first), checkpoint_id=folder)
     dcp.load(state := state_of(*(second := fresh())), checkpoint_id=folder)
     set_state_dict(*second, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-    for run in (first, second):
+    for run in (first, second) if go_on else ():
         train(*run, batches[stop:])
     assert all(map(torch.equal, whole(first[0]), whole(second[0])))
     return whole(second[0])
@@ -142,7 +142,7 @@ MATCHING = {
 REFUSED = {
     (plain, "fsdp2", "kfac", torch.float64): "sharded .*Use DistributedDataParallel",
     (kfac_without_ddp, None): "Pass multi_device=True",
-    (checkpointed, "ddp", "transform", 2, 3): "Save when has_updated",
+    (checkpointed, "ddp", "transform", 2, 3, False): "Save when has_updated",
 }
 # Last, since a trainer may change the state of the process.
 HOSTED = {(hosted, host, name): name for host in ("accelerate", "hugging_face", "lightning") for name in OPTIMIZERS}

@@ -40,4 +40,4 @@ def test_a_layer_that_runs_on_one_rank_keeps_the_ranks_equal(outcomes):
 
 @pytest.mark.parametrize("case", ranks.REFUSED, ids=ranks.label)
 def test_what_cannot_work_is_refused_with_the_alternative(outcomes, case):
-    assert re.search(ranks.REFUSED[case], outcomes(case)[1])
+    assert any(re.search(ranks.REFUSED[case], str(outcome)) for outcome in outcomes(case))

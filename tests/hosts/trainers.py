@@ -49,7 +49,8 @@ def with_lightning(name, folder, k=1, wrapped=0, stop=None, ranks=1, dtype=torch
             **options,
         )
         rank = torch.distributed.get_rank() if ranks > 1 else 0
-        rows = range(stop * ROWS if resume else 0, steps * ROWS)[rank::ranks]
+        # A resumed epoch counts on from where it stopped, but reads its loader from the start.
+        rows = torch.arange(len(X)).roll(-stop * ROWS if resume else 0)[rank::ranks]
         trainer.fit(model, DataLoader(rows, ROWS // (k * calls * ranks)), **resume)
         return trainer, model
 

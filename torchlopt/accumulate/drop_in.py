@@ -189,8 +189,12 @@ class MultiSteps(torch.optim.Optimizer):
             if not self._accepts(grads if size else {}, size, weight is not None, ranks):
                 self._tell_inner("_end_micro_batch", 0.0)
                 return
-            reads_loss = loss is not None and hasattr(self.inner_opt, "observe_loss")
-            self._window.add(grads, size, float(loss) if reads_loss else None)  # type: ignore[arg-type]
+            value = float(loss) if loss is not None and hasattr(self.inner_opt, "observe_loss") else None
+            if any(map(is_sharded, params)):
+                # The shards of one gradient need one weight, and a distributed checkpoint keeps one rank's numbers.
+                size, mean_loss = ranks.mean([size, value or 0.0], params[0].device)
+                value = None if value is None else mean_loss
+            self._window.add(grads, size, value)
             self._tell_inner("_end_micro_batch", size)
         if self.mini_step >= k:
             self._emit()

@@ -23,6 +23,10 @@ class DropInSettings(Settings):
     scales_constraint: bool = False
     grows_periods: bool = False
 
+    @property
+    def _adapts(self) -> bool:
+        return self._adapts_step or self.use_adaptive_damping
+
     def constraint_at(self, loss_scale: float, lr: float) -> float | None:
         """The norm constraint. The automatic one follows `lr`, which would otherwise have no effect while it binds."""
         if not self.scales_constraint:

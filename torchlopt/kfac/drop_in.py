@@ -130,7 +130,13 @@ class KFAC(VersionedOptimizer):
         """
         draws = GlobalDraws(next(self._model.parameters()).device) if self._settings.use_adaptive_damping else None
         with twice_differentiable() if self._settings._adapts_step else nullcontext():
+            earlier = self._watcher.passes if self._watcher.passes.count else None
             result = run_closure(closure)
+            if closure is not None and self._settings._adapts and self._watcher.passes is earlier:
+                raise ValueError(
+                    "K-FAC's adaptive modes need the whole batch in the closure, and these gradients began before it. "
+                    "Clear them in the closure, and accumulate inside it or not at all."
+                )
             self._step(closure, result, loss, draws)
         return result
 
@@ -261,7 +267,7 @@ class KFAC(VersionedOptimizer):
         settings = self._settings
         if not self._watcher.remove.alive:
             raise RuntimeError("This KFAC's hooks were removed, so it cannot step. Build a new one.")
-        if not settings._adapts_step and not settings.use_adaptive_damping:
+        if not settings._adapts:
             return
         if closure is None or (settings.use_adaptive_damping and not is_scalar(result)):
             raise ValueError(
@@ -341,7 +347,7 @@ class KFAC(VersionedOptimizer):
     # MultiSteps calls the rest.
 
     def _start_windows(self, ranks: Callable[[], Ranks]) -> None:
-        if self._settings._adapts_step or self._settings.use_adaptive_damping:
+        if self._settings._adapts:
             problem = "K-FAC's adaptive modes need the whole batch in one closure"
         elif any(isinstance(block, EKFAC) for block in self._plan().curvature.blocks):
             problem = "EKFAC keeps activations until its step, and a window could not be saved with those"
