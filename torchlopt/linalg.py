@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _GRAM_STRIP = 128
+_ONEDNN_MIN_SIDE = 192
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
@@ -23,6 +24,24 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return (x.mT if tall else x).reshape(matrices.shape)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm`, outside autograd. One large float32 product on x86 goes to oneDNN.
+
+    MKL loses a third of its speed on an odd side, which is what a bias gives a Kronecker factor.
+    """
+    is_large = len(left) == 1 and min(*left.shape[1:], right.shape[2]) >= _ONEDNN_MIN_SIDE
+    if not (is_large and left.is_cpu and left.dtype == torch.float32 and _has_onednn()):
+        return torch.bmm(left, right)
+    # On any other strides oneDNN falls back to a loop that is hundreds of times slower.
+    rows, columns = (x if x.T.is_contiguous() else x.contiguous() for x in (left[0], right[0]))
+    return torch.ops.mkldnn._linear_pointwise(rows, columns.T, None, "none", [], "").unsqueeze(0)
+
+
+def _has_onednn() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def gram(rows: Tensor, out: Tensor | None = None) -> Tensor:

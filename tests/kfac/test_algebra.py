@@ -12,7 +12,7 @@ from torchlopt._ranks import ALONE
 from torchlopt.kfac.blocks.base import Decomposition
 from torchlopt.kfac.inversion import decompose
 from torchlopt.kfac.patches import Window, patch_moments, patches
-from torchlopt.linalg import gram
+from torchlopt.linalg import gram, product
 
 
 def pairs(low, high):
@@ -36,6 +36,15 @@ def test_gram_by_strips_is_the_plain_product(width):
 
 def inverse_of(matrices, shift):
     return Decomposition(matrices, matrices.new_full((len(matrices),), shift), ("inverse",))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, :201, :201].contiguous(), lambda x: x[:, :201, :201].contiguous().mT, lambda x: x[:, 1:, 1:]],
+)
+def test_a_large_product_is_right_for_any_strides(view):
+    left, right = (view(torch.randn(1, 202, 202, generator=torch.Generator().manual_seed(n))) for n in range(2))
+    torch.testing.assert_close(product(left, right).double(), left.double() @ right.double(), rtol=0, atol=2e-4)
 
 
 def test_matrices_of_equal_size_are_inverted_in_one_batch(monkeypatch, device):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchlopt.linalg import gram
@@ -97,9 +96,13 @@ def _moments_by_strips(images: Tensor, window: Window) -> tuple[Tensor, Tensor]:
 
 
 def _padded(images: Tensor, window: Window) -> Tensor:
-    sides = [side for pair in reversed(window.padding) for side in pair]
-    padded = F.pad(images, sides) if any(sides) else images
-    return padded.movedim(1, -1).contiguous()
+    last = images.movedim(1, -1)
+    if not any(map(any, window.padding)):
+        return last.contiguous()
+    axes = list(zip(images.shape[2:], window.padding, strict=True))
+    padded = last.new_zeros(len(last), *(size + sum(sides) for size, sides in axes), last.shape[-1])
+    padded[:, *(slice(before, before + size) for size, (before, _) in axes)] = last
+    return padded
 
 
 def _unfolded(padded: Tensor, window: Window, axes: range) -> Tensor:

@@ -216,10 +216,21 @@ def _group_norm(rec: Recording, y: Tensor, input: Tensor, num_groups: int, **nam
 
 
 def _batch_norm(rec: Recording, y: Tensor, input: Tensor, running_mean: Any, running_var: Any, **named: Any) -> Call:
-    training = named["training"]
-    moments = [None if training else widen(buffer).clone() for buffer in (running_mean, running_var)]
-    normalised = _later(F.batch_norm, input, *moments, training=training, eps=named["eps"])
+    if named["training"]:
+        normalised = _later(_standardised, input, named["eps"])
+    else:
+        moments = [widen(buffer).clone() for buffer in (running_mean, running_var)]
+        normalised = _later(F.batch_norm, input, *moments, eps=named["eps"])
     return rec.scale(y, normalised, named["weight"], named["bias"], 0)
+
+
+def _standardised(x: Tensor, eps: float) -> Tensor:
+    """BatchNorm in training mode. On a CPU these reductions are several times as fast as its own."""
+    planes = x.reshape(*x.shape[:2], -1)
+    count = len(planes) * planes.shape[2]
+    centred = planes - planes.sum(2, keepdim=True).sum(0) / count
+    variance = torch.linalg.vector_norm(centred, dim=2, keepdim=True).square().sum(0) / count
+    return centred.mul_((variance + eps).rsqrt()).reshape(x.shape)
 
 
 def _later(normalise: Callable[..., Tensor], x: Tensor, *args: Any, **named: Any) -> Callable[[], Tensor]:

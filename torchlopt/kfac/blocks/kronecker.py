@@ -8,6 +8,7 @@ from torch import Tensor
 from torchlopt.kfac.blocks.base import INPUT, Block, BlockState, Decomposition, Shapes, Tensors, add_into
 from torchlopt.kfac.calls import Call, MatrixCall, second_moments
 from torchlopt.kfac.evidence import Evidence, appended_to
+from torchlopt.linalg import product
 
 # The sums of a tied layer's transposed uses, whose inputs lie on the other side.
 _SWAPPED = "swapped_"
@@ -173,9 +174,9 @@ class KroneckerReduce(Kronecker):
 
 def _between(left: Tensor | None, right: Tensor | None, matrices: Tensor) -> Tensor:
     if left is not None:
-        matrices = torch.bmm(left, matrices) if left.ndim == 3 else left[:, :, None] * matrices
+        matrices = product(left, matrices) if left.ndim == 3 else left[:, :, None] * matrices
     if right is not None:
-        matrices = torch.bmm(matrices, right) if right.ndim == 3 else matrices * right[:, None, :]
+        matrices = product(matrices, right) if right.ndim == 3 else matrices * right[:, None, :]
     return matrices
 
 
