@@ -1,0 +1,12 @@
+# The loss is the task's own, unless you add +optimizer.loss=NAME.
+_target_: torchlopt.KFAC
+lr: 0.1
+# null follows the scale of the loss.
+damping: null
+momentum: 0.8
+weight_decay: 0.0
+norm_constraint: auto
+estimation_mode: fisher_gradients
+# With both null, they grow as training goes on.
+curvature_update_period: null
+inverse_update_period: null
