@@ -1,6 +1,6 @@
 """`MultiSteps` against a hand-written accumulation loop on the ConvNet, in turns within one run.
 
-    python benchmarks/accumulation.py
+python benchmarks/accumulation.py
 """
 
 import statistics

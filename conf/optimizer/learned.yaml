@@ -4,3 +4,4 @@ num_steps: ${steps}
 lr: 1.0
 weight_decay: 0.0
 fused: true
+schedule: constant

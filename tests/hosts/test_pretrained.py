@@ -42,7 +42,9 @@ def test_it_fine_tunes_and_resumes_to_the_same_bits(build, tmp_path):
         settings = {"max_grad_norm": 0, "lr_scheduler_type": "constant", "save_strategy": "no", "use_cpu": True}
         arguments = transformers.TrainingArguments(tmp_path, max_steps=STEPS, per_device_train_batch_size=4, **settings)
         data, optimizers = [{"input_ids": row, "labels": row} for row in rows], (build(model), None)
-        LossTrainer(model, arguments, train_dataset=data, optimizers=optimizers, callbacks=list(callbacks)).train(**resume)
+        LossTrainer(model, arguments, train_dataset=data, optimizers=optimizers, callbacks=list(callbacks)).train(
+            **resume
+        )
         return model.eval()
 
     fine_tuned([Stop()])

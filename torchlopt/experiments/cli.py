@@ -7,10 +7,12 @@ from torchlopt.experiments.errors import RunError
 
 _COMMANDS = {
     "train": "Train one task with one optimizer.",
+    "sweep": "Tune and compare optimizers on a suite of tasks, or on your own.",
+    "report": "Turn finished runs into a table, a CSV file and an HTML page.",
     "meta-train": "Meta-train a learned optimizer.",
     "convert": "Convert published weights to a torchlopt weight file.",
 }
-_EXTRA_PACKAGES = ("hydra", "omegaconf", "tensorboard", "tqdm")
+_EXTRA_PACKAGES = ("hydra", "omegaconf", "tensorboard", "tqdm", "matplotlib", "yaml")
 
 
 def main() -> None:
@@ -37,6 +39,6 @@ def main() -> None:
 
 def _usage() -> str:
     lines = [f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items()]
-    return "\n".join(
-        ["usage: torchlopt COMMAND [key=value ...]", "", *lines, "", "For its choices: torchlopt COMMAND --help"]
-    )
+    examples = ["  torchlopt train task=digits_mlp optimizer=kfac", "  torchlopt sweep small --out outputs/small"]
+    ending = ["", "For example:", *examples, "", "For a command's choices: torchlopt COMMAND --help"]
+    return "\n".join(["usage: torchlopt COMMAND [key=value ...]", "", *lines, *ending])

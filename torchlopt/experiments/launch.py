@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from torchlopt._checks import check_count
 from torchlopt._files import write_atomically
+from torchlopt._random import drawing_from, stream
 from torchlopt.experiments.errors import RunError
 
 
@@ -55,6 +56,8 @@ def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
             hydra.main("pkg://torchlopt.conf", config_name, version_base="1.3")(job)()
     except (CompactHydraException, HydraException, OmegaConfBaseException) as error:
         raise RunError(_config_fault(error)) from None
+    except UnicodeDecodeError as error:
+        raise RunError(f"A config file is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except yaml.YAMLError as error:
         raise RunError(f"A config file is not valid YAML. Indent with spaces, and check here:\n{error}") from None
     if failures:
@@ -78,6 +81,20 @@ def setting_up() -> Iterator[None]:
 def build(config: Any, *arguments: Any, **keywords: Any) -> Any:
     """Call a config's `_target_`. Its own values arrive as plain lists and dicts, and ours untouched."""
     return hydra.utils.instantiate(config, _convert_="all", _partial_=True)(*arguments, **keywords)
+
+
+def without(config: Any, key: str) -> Any:
+    """A config's values, less a key that is ours and not its `_target_`'s."""
+    if not isinstance(config, DictConfig) or "_target_" not in config:
+        raise ValueError(f"A task or optimizer needs a _target_, the function or class to call, and got {config!r}.")
+    values: Any = OmegaConf.to_container(config, resolve=True)
+    return {name: value for name, value in values.items() if name != key}
+
+
+def build_task(config: Any, seed: int) -> Any:
+    """A config's task. A module that the config builds itself gets its weights from `seed`."""
+    with drawing_from(stream(seed, "task")):
+        return build(without(config, "benchmark"))
 
 
 def choose_device(name: str) -> torch.device:

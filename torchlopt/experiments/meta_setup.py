@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from torchlopt import meta
 from torchlopt._checks import check_count
-from torchlopt.experiments.launch import build
+from torchlopt.experiments.launch import build, build_task
 from torchlopt.learned.rule import Rule
 from torchlopt.meta.whole_episodes import WholeEpisodeEstimator
 from torchlopt.tasks import ReparamWeightsFamily, TaskFamily, single_task_to_family
@@ -29,7 +29,7 @@ def build_families(config: DictConfig, section: str) -> dict[str, TaskFamily]:
     """The tasks under `tasks.train` or `tasks.held_out`."""
     if unknown := [key for key in config.tasks if key not in ("train", "held_out")]:
         raise ValueError(f"tasks has the key {unknown[0]!r}. Put tasks under tasks.train or tasks.held_out.")
-    built = {str(name): build(task) for name, task in (config.tasks.get(section) or {}).items()}
+    built = {str(name): build_task(task, config.seed) for name, task in (config.tasks.get(section) or {}).items()}
     return {name: task if isinstance(task, TaskFamily) else single_task_to_family(task) for name, task in built.items()}
 
 

@@ -1,23 +1,43 @@
-"""Building a config's optimizer for a task."""
+"""Building a config's optimizer for a task, and its schedule."""
 
 import inspect
+import math
+from collections.abc import Callable
 
 import hydra
 import torch
 from omegaconf import DictConfig
 from torch import nn
 
+from torchlopt.experiments.launch import without
 from torchlopt.tasks import ModuleTask
 from torchlopt.tasks.losses import DECLARATIONS
+
+_WARMUP_SHARE = 0.05
 
 
 def build_optimizer(config: DictConfig, task: ModuleTask, module: nn.Module) -> torch.optim.Optimizer:
     """A `_target_` whose first argument is `model` gets the module, and one that has `loss` is told the task's."""
-    make = hydra.utils.instantiate(config, _convert_="all", _partial_=True)
+    make = hydra.utils.instantiate(without(config, "schedule"), _convert_="all", _partial_=True)
     names = list(inspect.signature(make.func).parameters)
     declared = {}
     if "loss" in names and "loss" not in config:
         declared = {"loss": task.loss_fn} if isinstance(task.loss_fn, nn.Module) else DECLARATIONS.get(task.loss_fn, {})
         if not declared:
             raise ValueError(f"{config._target_} must be told the task's loss. Add +optimizer.loss=mse, or the like.")
-    return make(module if names[:1] == ["model"] else module.parameters(), **declared)
+    trainable = [param for param in module.parameters() if param.requires_grad]
+    return make(module if names[:1] == ["model"] else trainable, **declared)
+
+
+def build_schedule(config: DictConfig, steps: int) -> Callable[[int], float] | None:
+    """What multiplies the learning rate at each step, if anything."""
+    name, warmup = config.get("schedule", "constant"), math.ceil(_WARMUP_SHARE * steps)
+    if name not in ("constant", "cosine"):
+        raise ValueError(f"optimizer.schedule must be constant or cosine, got {name!r}.")
+
+    def cosine(step: int) -> float:
+        if step < warmup:
+            return (step + 1) / warmup
+        return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+
+    return cosine if name == "cosine" else None

@@ -1,13 +1,26 @@
 """Inner problems and their data, shared by training, meta-training and benchmarks."""
 
+from torchlopt.tasks.adapters import image_lora
 from torchlopt.tasks.base import Task, TaskFamily, single_task_to_family
 from torchlopt.tasks.batches import Datasets
+from torchlopt.tasks.bundled import load_auto_mpg, load_diabetes, load_mnist_5k, load_photo, load_python_code
+from torchlopt.tasks.csv_file import load_csv
 from torchlopt.tasks.digits import load_digits
 from torchlopt.tasks.fashion_mnist import load_fashion_mnist
-from torchlopt.tasks.images import ImageData, image_autoencoder, image_convnet, image_mlp
-from torchlopt.tasks.language import char_transformer
+from torchlopt.tasks.files import load_npz, load_text
+from torchlopt.tasks.images import (
+    ImageData,
+    image_autoencoder,
+    image_convnet,
+    image_mlp,
+    image_resnet,
+    image_transformer,
+)
+from torchlopt.tasks.language import char_lstm, char_transformer
 from torchlopt.tasks.module_task import ModuleTask
+from torchlopt.tasks.own import own_task
 from torchlopt.tasks.reparam import ReparamWeights, ReparamWeightsFamily
+from torchlopt.tasks.tables import table_mlp
 from torchlopt.tasks.text import load_python_docs
 
 __all__ = [
@@ -18,12 +31,26 @@ __all__ = [
     "ReparamWeightsFamily",
     "Task",
     "TaskFamily",
+    "char_lstm",
     "char_transformer",
     "image_autoencoder",
     "image_convnet",
+    "image_lora",
     "image_mlp",
+    "image_resnet",
+    "image_transformer",
+    "load_auto_mpg",
+    "load_csv",
+    "load_diabetes",
     "load_digits",
     "load_fashion_mnist",
+    "load_mnist_5k",
+    "load_npz",
+    "load_photo",
+    "load_python_code",
     "load_python_docs",
+    "load_text",
+    "own_task",
     "single_task_to_family",
+    "table_mlp",
 ]

@@ -1,9 +1,9 @@
 """The handwritten digits that scikit-learn ships (Alpaydin and Kaynak, UCI Machine Learning Repository)."""
 
-import numpy as np
 import torch
 
 from torchlopt.tasks.images import ImageData
+from torchlopt.tasks.tables import fixed_shuffle
 
 
 def load_digits() -> ImageData:
@@ -13,8 +13,7 @@ def load_digits() -> ImageData:
     except ImportError:
         raise ImportError("The digits come with scikit-learn. Install it: pip install scikit-learn") from None
     digits = datasets.load_digits()
-    # NumPy promises that RandomState's streams never change.
-    order = np.random.RandomState(0).permutation(len(digits.target))
+    order = fixed_shuffle(len(digits.target)).numpy()
     images = torch.tensor(digits.images[order] / 16, dtype=torch.float32).unsqueeze(1)
     labels = torch.tensor(digits.target[order], dtype=torch.int64)
     train, valid, test = zip(images.split([1297, 250, 250]), labels.split([1297, 250, 250]), strict=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from torchlopt._checks import check_sizes
+from torchlopt._checks import check_count, check_sizes
 from torchlopt.tasks import networks
 from torchlopt.tasks.losses import cross_entropy, reconstruction_loss
 from torchlopt.tasks.module_task import ModuleTask
@@ -24,11 +24,11 @@ class ImageData(NamedTuple):
 
 
 def image_mlp(data: ImageData, hidden_sizes: Sequence[int] = (32,), batch_size: int = 128) -> ModuleTask:
-    """A ReLU network on the flattened images, with cross-entropy. The meta-loss is capped at 1.5 ln(classes)."""
+    """A ReLU network on the flattened images, with cross-entropy."""
     check_sizes("hidden_sizes", hidden_sizes)
-    flat = _flattened(data)
+    flat = flattened(data)
     make_module = functools.partial(networks.mlp, [flat.train[0].shape[1], *hidden_sizes, data.classes])
-    return _classifier(make_module, flat, batch_size, "_".join(["mlp", *map(str, hidden_sizes)]))
+    return classifier(make_module, flat, batch_size, "_".join(["mlp", *map(str, hidden_sizes)]))
 
 
 def image_convnet(data: ImageData, channels: Sequence[int] = (16, 32, 64), batch_size: int = 128) -> ModuleTask:
@@ -37,7 +37,27 @@ def image_convnet(data: ImageData, channels: Sequence[int] = (16, 32, 64), batch
     shape = data.train[0].shape[1:]
     if not channels or min(shape[1:]) < 2 ** len(channels):
         raise ValueError(f"Images of shape {tuple(shape)} cannot be halved {len(channels)} times. Change channels.")
-    return _classifier(functools.partial(networks.convnet, shape, channels, data.classes), data, batch_size, "convnet")
+    return classifier(functools.partial(networks.convnet, shape, channels, data.classes), data, batch_size, "convnet")
+
+
+def image_resnet(data: ImageData, width: int = 16, blocks: int = 2, batch_size: int = 32) -> ModuleTask:
+    """A residual network with GroupNorm."""
+    check_count("width", width)
+    check_count("blocks", blocks)
+    make_module = functools.partial(networks.resnet, data.train[0].shape[1], width, blocks, data.classes)
+    return classifier(make_module, data, batch_size, "resnet")
+
+
+def image_transformer(
+    data: ImageData, patch: int = 7, width: int = 32, layers: int = 2, heads: int = 2, batch_size: int = 32
+) -> ModuleTask:
+    """A vision transformer."""
+    shape = data.train[0].shape[1:]
+    check_count("patch", patch, maximum=min(shape[1:]))
+    check_count("width", width)
+    check_count("layers", layers)
+    make_module = functools.partial(networks.VisionTransformer, shape, patch, width, layers, heads, data.classes)
+    return classifier(make_module, data, batch_size, "vit")
 
 
 def image_autoencoder(
@@ -59,12 +79,14 @@ def image_autoencoder(
     )
 
 
-def _flattened(data: ImageData) -> ImageData:
+def flattened(data: ImageData) -> ImageData:
+    """The same data with each image as one row."""
     splits = ((images.flatten(1), labels) for images, labels in (data.train, data.valid, data.test))
     return ImageData(data.name, data.classes, *splits)
 
 
-def _classifier(make_module: Callable[[], nn.Module], data: ImageData, batch_size: int, kind: str) -> ModuleTask:
+def classifier(make_module: Callable[[], nn.Module], data: ImageData, batch_size: int, kind: str) -> ModuleTask:
+    """The task of telling the classes apart. The meta-loss is capped at 1.5 ln(classes)."""
     return ModuleTask(
         make_module,
         cross_entropy,

@@ -17,12 +17,17 @@ def char_transformer(
     data: TextData, context: int = 64, width: int = 64, layers: int = 2, heads: int = 4, batch_size: int = 32
 ) -> ModuleTask:
     """A causal transformer. The loss is in nats per character."""
-    for name, value in {"width": width, "layers": layers, "heads": heads}.items():
-        check_count(name, value)
-    if width % heads:
-        raise ValueError(f"width={width} must be a multiple of heads={heads}.")
+    check_count("width", width)
+    check_count("layers", layers)
     make_module = functools.partial(networks.CharTransformer, data.vocabulary, context, width, layers, heads)
     return _next_character(make_module, data, context, batch_size, "transformer")
+
+
+def char_lstm(data: TextData, context: int = 32, width: int = 64, batch_size: int = 32) -> ModuleTask:
+    """A recurrent network. The loss is in nats per character."""
+    check_count("width", width)
+    make_module = functools.partial(networks.CharLSTM, data.vocabulary, width)
+    return _next_character(make_module, data, context, batch_size, "lstm")
 
 
 def _next_character(

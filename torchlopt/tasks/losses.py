@@ -8,6 +8,11 @@ from torch import Tensor
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """`F.cross_entropy` for plain labels, in operations that `vmap` batches without a decomposition."""
+    if logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"The model's output has shape {tuple(logits.shape)} and the labels {tuple(labels.shape)}. "
+            "Give one logit for each class on the last axis."
+        )
     return -logits.log_softmax(-1).gather(-1, labels.unsqueeze(-1)).mean()
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import Generator, Tensor, nn
 
 from torchlopt._checks import check_finite
-from torchlopt._random import draw_seed, drawing_from, stream
-from torchlopt._tree import Tree, tree_leaves
+from torchlopt._random import GlobalDraws, draw_seed, drawing_from, stream
+from torchlopt._tree import Tree, tree_leaves, tree_map
 from torchlopt.tasks.base import Task
 from torchlopt.tasks.batches import Datasets, batches_of
 
@@ -66,6 +67,21 @@ class ModuleTask(Task):
             raise TypeError(f"make_module must return an nn.Module, got {type(module).__name__}.")
         # The factory may hand out the user's own module, which must never be trained or reparameterised.
         return copy.deepcopy(module).train()
+
+    @torch.no_grad()
+    def check_fit(self, module: nn.Module) -> None:
+        """Try a copy of `module` on one batch, and say what does not fit."""
+        device = next(module.parameters()).device
+        x, y = tree_map(lambda leaf: leaf.to(device), self.datasets.train(stream("fit")))
+        try:
+            with GlobalDraws(device).repeated(), warnings.catch_warnings():
+                warnings.filterwarnings("error", "Using a target size")
+                self.loss_fn(copy.deepcopy(module)(x), y)
+        except (RuntimeError, IndexError, ValueError, UserWarning) as error:
+            shapes = [f"{leaf.dtype} {tuple(leaf.shape)}" for leaf in tree_leaves((x, y))]
+            raise ValueError(
+                f"The model and the loss do not fit a batch of {' and '.join(shapes)}: {error}. Check their sizes."
+            ) from error
 
     def init(self, key: Generator) -> Tree:
         """Draw the trainable parameters, by name."""

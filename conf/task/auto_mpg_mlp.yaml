@@ -1,0 +1,7 @@
+_target_: torchlopt.tasks.table_mlp
+data:
+  _target_: torchlopt.tasks.load_auto_mpg
+hidden_sizes: [96, 96, 96]
+dropout: 0.1
+batch_size: 128
+benchmark: {role: held_out, steps: 2900, target: 0.0209}

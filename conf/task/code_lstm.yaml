@@ -1,0 +1,7 @@
+_target_: torchlopt.tasks.char_lstm
+data:
+  _target_: torchlopt.tasks.load_python_code
+context: 32
+width: 64
+batch_size: 16
+benchmark: {role: held_out, steps: 800, target: 1.72}

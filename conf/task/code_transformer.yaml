@@ -1,0 +1,9 @@
+_target_: torchlopt.tasks.char_transformer
+data:
+  _target_: torchlopt.tasks.load_python_code
+context: 48
+width: 48
+layers: 1
+heads: 3
+batch_size: 12
+benchmark: {role: held_out, steps: 600, target: 2.06}

@@ -1,0 +1,6 @@
+_target_: torchlopt.tasks.image_convnet
+data:
+  _target_: torchlopt.tasks.load_digits
+channels: [16, 32]
+batch_size: 32
+benchmark: {role: validation, steps: 1400, target: 0.000635}

@@ -1,0 +1,6 @@
+_target_: torchlopt.tasks.image_autoencoder
+data:
+  _target_: torchlopt.tasks.load_mnist_5k
+hidden_sizes: [96, 8]
+batch_size: 256
+benchmark: {role: held_out, steps: 700, target: 119.0}

@@ -1,0 +1,7 @@
+_target_: torchlopt.tasks.image_lora
+data:
+  _target_: torchlopt.tasks.load_mnist_5k
+width: 256
+rank: 2
+batch_size: 128
+benchmark: {role: held_out, steps: 1300, target: 0.244}

@@ -1,0 +1,9 @@
+_target_: torchlopt.tasks.image_transformer
+data:
+  _target_: torchlopt.tasks.load_mnist_5k
+patch: 7
+width: 32
+layers: 2
+heads: 2
+batch_size: 32
+benchmark: {role: held_out, steps: 650, target: 0.399}

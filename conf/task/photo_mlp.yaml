@@ -1,0 +1,7 @@
+_target_: torchlopt.tasks.table_mlp
+data:
+  _target_: torchlopt.tasks.load_photo
+hidden_sizes: [96, 96, 96]
+dropout: 0.0
+batch_size: 512
+benchmark: {role: held_out, steps: 2200, target: 0.0833}

@@ -1,0 +1,91 @@
+"""`Training`: an ordinary PyTorch loop."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchlopt._random import drawing_from, stream
+from torchlopt._tree import tree_index, tree_leaves
+from torchlopt.tasks import ModuleTask
+from torchlopt.tasks.batches import Split, draw_batches
+
+# Batches are drawn many at a time, up to these limits, since one small draw costs a tenth of a small step.
+_CHUNK_BYTES, _CHUNK_BATCHES = 2**20, 64
+_BATCH_NORM_BATCHES = 30
+
+
+class Training:
+    """One seed gives every optimizer the same batches and dropout."""
+
+    def __init__(
+        self,
+        task: ModuleTask,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        schedule: Callable[[int], float] | None,
+        seed: int,
+    ) -> None:
+        self.task, self.device = task, next(module.parameters()).device
+        self._module, self._optimizer, self._schedule, self._step = module, optimizer, schedule, 0
+        self._rates = [group.get("lr") for group in optimizer.param_groups]
+        self._batches = self._batches_of(task.datasets.train, seed, "batches")
+        self._dropout = stream(seed, "dropout", device=self.device)
+        # A schedule-free optimizer trains at one point, and gives another as its result.
+        getattr(optimizer, "train", lambda: None)()
+
+    def advance(self, steps: int) -> list[float]:
+        """Take `steps` steps, and return their losses."""
+        module, optimizer, loss_fn, losses = self._module, self._optimizer, self.task.loss_fn, list[Tensor]()
+
+        def closure() -> Any:
+            optimizer.zero_grad()
+            loss = loss_fn(module(x), y)
+            loss.backward()
+            if len(losses) == number:
+                losses.append(loss.detach())
+            return loss
+
+        with drawing_from(self._dropout):
+            for number in range(steps):  # noqa: B007
+                x, y = next(self._batches)
+                if self._schedule is not None:
+                    factor = self._schedule(self._step)
+                    for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+                        group["lr"] = factor * rate
+                optimizer.step(closure)
+                self._step += 1
+        return torch.stack(losses).tolist()
+
+    @torch.no_grad()
+    def final_losses(self, batches: int) -> dict[str, float]:
+        """End the training, and score the model on batches that are the same for every run."""
+        if hasattr(self._optimizer, "eval"):
+            self._optimizer.eval()
+            with drawing_from(self._dropout):
+                # BatchNorm's averages belong to the point that was trained at.
+                for x, _ in itertools.islice(self._batches, _BATCH_NORM_BATCHES):
+                    self._module(x)
+        self._module.eval()
+        losses = {}
+        for name, split in {
+            "train_loss": self.task.datasets.train,
+            "valid_loss": self.task.datasets.outer_valid,
+        }.items():
+            if split is not None:
+                data = itertools.islice(self._batches_of(split, name), batches)
+                losses[name] = float(torch.stack([self.task.loss_fn(self._module(x), y) for x, y in data]).mean())
+        return losses
+
+    def _batches_of(self, split: Split, *labels: int | str) -> Iterator[Any]:
+        key, count = stream(*labels, device=self.device), 1
+        while True:
+            chunk = draw_batches(split, key, count, self.device)
+            if isinstance(chunk[0], Tensor) and isinstance(chunk[1], Tensor):
+                yield from zip(*chunk, strict=True)
+            else:
+                yield from (tree_index(chunk, index) for index in range(count))
+            size = sum(leaf.nbytes for leaf in tree_leaves(chunk)) // count
+            count = max(1, min(_CHUNK_BATCHES, _CHUNK_BYTES // size))

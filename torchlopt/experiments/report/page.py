@@ -1,0 +1,64 @@
+"""A comparison as one HTML page, which needs no other file and runs no script."""
+
+import base64
+import json
+from html import escape
+
+from matplotlib.figure import Figure
+
+from torchlopt.experiments.report import plots, tables
+from torchlopt.experiments.report.comparison import Comparison
+
+_STYLE = """
+body { font: 15px system-ui, sans-serif; margin: 2em auto; max-width: 1250px; padding: 0 1em; color: #222 }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .2em .6em; text-align: left; border-bottom: 1px solid #ddd }
+img { max-width: 100% }
+"""
+_CAPTIONS = {
+    "profiles": (
+        "Performance profiles",
+        "On what share of the tasks an optimizer reaches the target within a multiple of the fastest one's cost. "
+        "Higher and further left is better.",
+    ),
+    "speed_up": (
+        "Speed-up",
+        "How much sooner each optimizer reaches the lowest loss of the tuned baseline. With no dot, it never does.",
+    ),
+    "steps": ("Loss against steps", "The median and the range over the seeds. The dotted line is the target."),
+    "seconds": ("Loss against seconds", "The same runs, on the clock."),
+    "sensitivity": (
+        "Sensitivity to the learning rate",
+        "The final training loss of each trial. A cross marks one that diverged or crashed.",
+    ),
+}
+
+
+def page(comparison: Comparison, figures: dict[str, Figure]) -> bytes:
+    """The page's bytes."""
+    method = (
+        f"{len(comparison.results)} runs. Each optimizer is shown at the setting with the lowest final training loss, "
+        f"as the median over its seeds. Speed-ups are over {comparison.baseline}, and 0 means never reaching its loss."
+    )
+    parts = ["<h1>Optimizers compared</h1>", f"<p>{escape(method)}</p>", _table(tables.overall(comparison))]
+    parts += _listed("Warnings", comparison.warnings)
+    for name, figure in figures.items():
+        title, caption = _CAPTIONS[name]
+        picture = base64.b64encode(plots.rendered(figure, "svg")).decode()
+        parts += [f'<h2>{title}</h2><p>{caption}</p><img alt="{title}" src="data:image/svg+xml;base64,{picture}">']
+    parts += ["<h2>By task</h2>", _table(tables.by_task(comparison))]
+    parts += _listed("Run on", sorted({json.dumps(run.environment) for run in comparison.results if run.environment}))
+    head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Optimizers compared</title><style>{_STYLE}</style>'
+    return "\n".join([head, *parts, "</html>"]).encode()
+
+
+def _table(table: tables.Table) -> str:
+    def row(cells: list[object], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(tables.shown(cell))}</{tag}>" for cell in cells) + "</tr>"
+
+    return "\n".join(["<table>", row(table[0], "th"), *(row(cells, "td") for cells in table[1:]), "</table>"])
+
+
+def _listed(title: str, items: list[str]) -> list[str]:
+    lines = [f"<li>{escape(tables.printable(item))}</li>" for item in items]
+    return [f"<h2>{title}</h2>", "<ul>", *lines, "</ul>"] if items else []

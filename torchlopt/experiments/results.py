@@ -1,0 +1,110 @@
+"""`Result`: what a training run leaves behind, as one JSON file."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import platform
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchlopt._files import naming, write_atomically
+
+FILE_NAME = "result.json"
+FORMAT, FORMAT_VERSION = "torchlopt-result", 1
+MAX_BYTES = 2**22
+STATUSES = ("finished", "diverged", "crashed")
+
+
+@dataclass
+class Result:
+    """One run.
+
+    Attributes:
+        task, optimizer: Their names in reports.
+        config: All settings, with `lr_factor` multiplied into `optimizer.lr`.
+        curve: For each stretch of the run: the steps and seconds at its end, and its mean loss.
+        train_loss, valid_loss: Of the final model, on fixed batches. Infinite unless the run finished.
+    """
+
+    task: str
+    optimizer: str
+    config: dict[str, Any]
+    status: str = "crashed"
+    error: str = ""
+    environment: dict[str, Any] = field(default_factory=dict)
+    curve: list[list[float]] = field(default_factory=list)
+    train_loss: float = math.inf
+    valid_loss: float = math.inf
+
+    @property
+    def problem(self) -> str:
+        """What runs must share to be compared."""
+        task = {key: value for key, value in self.config["task"].items() if key != "benchmark"}
+        return digest([task, self.config["steps"], self.config["valid_batches"]])
+
+    @property
+    def trial(self) -> str:
+        """What the seeds of one setting of an optimizer share."""
+        return digest(self.config["optimizer"])
+
+    def save(self, folder: Path) -> None:
+        """Write the file whole, or not at all."""
+        values = {name: None if value == math.inf else value for name, value in dataclasses.asdict(self).items()}
+        stamped = {"format": FORMAT, "format_version": FORMAT_VERSION, **values}
+        write_atomically(folder / FILE_NAME, json.dumps(stamped, default=str).encode())
+
+    @classmethod
+    def load(cls, path: Path) -> "Result":
+        """Undo `save`."""
+        with naming(path):
+            if path.stat().st_size > MAX_BYTES:
+                raise ValueError(f"It has more than {MAX_BYTES:,} bytes, so it is no run's result. Move it away.")
+            try:
+                values = json.loads(path.read_bytes())
+                if (values["format"], version := values["format_version"]) != (FORMAT, FORMAT_VERSION):
+                    raise NotImplementedError
+                found = {part.name: values[part.name] for part in dataclasses.fields(cls)}
+                return cls(**{name: math.inf if value is None else value for name, value in found.items()})._checked()
+            except NotImplementedError:
+                problem = f"It has format version {version}, and this torchlopt reads {FORMAT_VERSION}. Upgrade it."
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                problem = "It is damaged, or is no run's result. Delete it, and a sweep will repeat that run."
+            raise ValueError(problem)
+
+    def _checked(self) -> "Result":
+        self.curve = [[int(steps), float(seconds), float(loss)] for steps, seconds, loss in self.curve]
+        self.train_loss, self.valid_loss = float(self.train_loss), float(self.valid_loss)
+        texts = self.task, self.optimizer, self.error, self.problem, self.trial
+        is_whole = self.status in STATUSES and (self.curve or self.status != "finished")
+        if not (is_whole and all(isinstance(text, str) for text in texts) and isinstance(self.config["seed"], int)):
+            raise ValueError
+        return self
+
+
+def digest(value: Any) -> str:
+    """A short name for some settings."""
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=5).hexdigest()
+
+
+def environment(device: torch.device, optimizer: object) -> dict[str, Any]:
+    """The versions, hardware and threads of this process."""
+    versions = {"python": platform.python_version(), "torchlopt": metadata.version("torchlopt")}
+    package = __import__(type(optimizer).__module__.partition(".")[0])
+    versions |= {
+        module.__name__: str(module.__version__) for module in (torch, package) if hasattr(module, "__version__")
+    }
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    return {"versions": versions, "hardware": hardware, "cores": os.cpu_count(), "threads": torch.get_num_threads()}
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

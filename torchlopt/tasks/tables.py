@@ -1,0 +1,70 @@
+"""Tables of examples, and a task on them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchlopt._checks import check_decay, check_sizes
+from torchlopt.tasks import networks
+from torchlopt.tasks.losses import cross_entropy
+from torchlopt.tasks.module_task import ModuleTask
+
+_MIN_ROWS = 5
+
+
+class TableData(NamedTuple):
+    """Splits of (inputs, targets). Targets are class numbers, or if `classes` is None rows of real numbers."""
+
+    name: str
+    classes: int | None
+    train: tuple[Tensor, Tensor]
+    valid: tuple[Tensor, Tensor]
+
+
+def table_data(name: str, x: Any, y: Any, classes: int | None = None, standardise: bool = True) -> TableData:
+    """A fixed fifth of the rows is the validation split. Real columns get mean 0 and variance 1 on the rest."""
+    if len(x) < _MIN_ROWS:
+        raise ValueError(f"There are {len(x)} rows of data, and a training and a validation split need {_MIN_ROWS}.")
+    order, cut = fixed_shuffle(len(x)), len(x) * 4 // 5
+    x, y = (torch.tensor(np.asarray(values))[order] for values in (x, y))
+    x = _standardised(x, cut) if standardise else x
+    y = y.long() if classes else _standardised(y.reshape(len(y), -1), cut) if standardise else y
+    return TableData(name, classes, (x[:cut], y[:cut]), (x[cut:], y[cut:]))
+
+
+def fixed_shuffle(count: int) -> Tensor:
+    """The same order in every run: NumPy promises that RandomState's streams never change."""
+    return torch.from_numpy(np.random.RandomState(0).permutation(count))
+
+
+def table_mlp(
+    data: TableData, hidden_sizes: Sequence[int] = (64, 64), dropout: float = 0.0, batch_size: int = 64
+) -> ModuleTask:
+    """A ReLU network on the flattened inputs, with cross-entropy for classes and otherwise squared error."""
+    check_sizes("hidden_sizes", hidden_sizes)
+    check_decay("dropout", dropout)
+    train, valid = (
+        (x.reshape(len(x), -1).float(), y if data.classes else y.reshape(len(y), -1))
+        for x, y in (data.train, data.valid)
+    )
+    sizes = [train[0].shape[1], *hidden_sizes, data.classes or train[1].shape[1]]
+    return ModuleTask(
+        functools.partial(networks.mlp, sizes, dropout=dropout),
+        cross_entropy if data.classes else F.mse_loss,
+        train,
+        batch_size,
+        valid_data=valid,
+        max_loss=1.5 * math.log(data.classes) if data.classes else 3 * float(train[1].square().mean()),
+        name=f"{data.name}_mlp",
+    )
+
+
+def _standardised(columns: Tensor, rows: int) -> Tensor:
+    spread, mean = torch.std_mean(columns[:rows].double(), 0)
+    return ((columns - mean) / torch.where(spread > 0, spread, 1)).float()
