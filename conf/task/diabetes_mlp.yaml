@@ -4,4 +4,4 @@ data:
 hidden_sizes: [128, 128]
 dropout: 0.3
 batch_size: 128
-benchmark: {role: training, steps: 2400, target: 0.0851}
+benchmark: {role: training, steps: 4100, target: 0.0712}

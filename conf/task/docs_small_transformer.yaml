@@ -6,4 +6,4 @@ width: 32
 layers: 2
 heads: 2
 batch_size: 16
-benchmark: {role: validation, steps: 600, target: 2.21}
+benchmark: {role: validation, steps: 800, target: 2.09}

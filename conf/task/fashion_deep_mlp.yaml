@@ -6,4 +6,4 @@ data:
   download: false
 hidden_sizes: [64, 64, 64, 64, 64, 64]
 batch_size: 256
-benchmark: {role: validation, steps: 1200, target: 0.344}
+benchmark: {role: validation, steps: 2000, target: 0.301}

@@ -6,4 +6,4 @@ data:
   download: false
 hidden_sizes: [128]
 batch_size: 128
-benchmark: {role: training, steps: 2200, target: 0.296}
+benchmark: {role: training, steps: 3100, target: 0.268}

@@ -6,4 +6,4 @@ data:
   download: false
 hidden_sizes: [64, 32, 16]
 batch_size: 256
-benchmark: {role: validation, steps: 650, target: 262.0}
+benchmark: {role: validation, steps: 1000, target: 251.0}

@@ -6,4 +6,4 @@ data:
   download: false
 channels: [8, 16]
 batch_size: 32
-benchmark: {role: training, steps: 600, target: 0.398}
+benchmark: {role: training, steps: 700, target: 0.411}

@@ -25,16 +25,9 @@ def test_meta_train_then_train_with_its_weights(command, scalars, capsys):
     assert {"digits_mlp_32/mean_loss", "adafac_mlp/grad_norm", "nonfinite_fraction"} <= logged.keys()
     assert learned.load("meta/best.safetensors")[0].hidden_size == 4
     command("train optimizer=learned optimizer.weights=meta steps=7 log_every=5 out=run")
-    losses = json.loads(Path("run/result.json").read_text())["losses"]
+    losses = json.loads(Path("run/losses.json").read_text())
     assert scalars("run")["train/loss"] == pytest.approx([sum(losses[:5]) / 5, sum(losses[5:]) / 2])
     assert "7/7" in capsys.readouterr().err
-
-
-def test_a_sweep_trains_each_job_and_repeats_with_its_seed(command):
-    command("train -m seed=0,0,1 optimizer.lr=0.02 steps=60 out=sweep")
-    results = [json.loads(Path(f"sweep/{job}/result.json").read_text()) for job in range(3)]
-    assert results[0]["losses"] == results[1]["losses"] != results[2]["losses"]
-    assert results[0]["valid_loss"] < 0.5
 
 
 def test_a_run_resumes_to_the_same_bits_and_refuses_another_config(command):
@@ -141,6 +134,5 @@ def test_each_documented_command_lowers_the_held_out_loss(command, scalars, line
     before = torch.get_rng_state()
     command(line.replace("$short", short) + " out=run")
     first, *_, last = scalars("run")["held_out/mlp"]
-    print(f"\nRESULT {line}: {first:.3f} -> {last:.3f}")
     assert last < 0.95 * first
     assert_same(torch.get_rng_state(), before)

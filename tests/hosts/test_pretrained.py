@@ -53,5 +53,4 @@ def test_it_fine_tunes_and_resumes_to_the_same_bits(build, tmp_path):
     assert_same(resumed.state_dict(), fine_tuned().state_dict())
     with torch.no_grad():
         before = transformers.AutoModelForCausalLM.from_pretrained(NAME)(rows, labels=rows).loss
-        print(before, resumed(rows, labels=rows).loss)
         assert resumed(rows, labels=rows).loss < before - 0.1

@@ -49,6 +49,13 @@ class Entry:
         """Over the seeds, where a run that did not finish counts as infinite."""
         return statistics.median(value(run) if run.status == "finished" else math.inf for run in self.runs)
 
+    @property
+    def lowest_loss(self) -> float:
+        """The lowest that the curves of more than half of the seeds reach."""
+        return statistics.median_high(
+            min(point[LOSS] for point in run.curve) if run.status == "finished" else math.inf for run in self.runs
+        )
+
     def arrival(self, loss: float | None, axis: int = SECONDS) -> float:
         """The seconds or steps until the loss is first at or below `loss`."""
         return math.inf if loss is None else self.median(lambda run: _crossing(run.curve, loss, axis))
@@ -77,11 +84,9 @@ class Contest:
 
     def speed_up(self, entry: Entry, axis: int = SECONDS) -> float | None:
         """How many times sooner than the baseline `entry` reaches the baseline's lowest loss. 0 if it never does."""
-        if self.baseline is None:
+        if self.baseline is None or (bar := self.baseline.lowest_loss) == math.inf:
             return None
-        bar = self.baseline.median(lambda run: min(point[LOSS] for point in run.curve))
-        own = self.baseline.arrival(bar, axis)
-        return own / max(entry.arrival(bar, axis), 1e-9) if own < math.inf else None
+        return self.baseline.arrival(bar, axis) / max(entry.arrival(bar, axis), 1e-9)
 
     def slowdown(self, entry: Entry, axis: int) -> float:
         """The cost of reaching the target, as a multiple of the least that any entry needs."""
@@ -117,7 +122,7 @@ class Comparison:
         entries = {key: Entry.of(own) for key, own in sorted(_grouped(runs, lambda run: run.optimizer).items())}
         target = min((found for run in runs if (found := run.config.get("target")) is not None), default=None)
         if target is None:
-            lowest = [e.median(lambda run: min(point[LOSS] for point in run.curve)) for e in entries.values()]
+            lowest = [entry.lowest_loss for entry in entries.values()]
             target = statistics.median_high(finite) if (finite := list(filter(math.isfinite, lowest))) else None
         role = (runs[0].config["task"].get("benchmark") or {}).get("role", "")
         return Contest(name, str(role), target, entries, entries.get(self.baseline))

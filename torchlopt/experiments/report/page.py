@@ -48,8 +48,8 @@ def page(comparison: Comparison, figures: dict[str, Figure]) -> bytes:
         parts += [f'<h2>{title}</h2><p>{caption}</p><img alt="{title}" src="data:image/svg+xml;base64,{picture}">']
     parts += ["<h2>By task</h2>", _table(tables.by_task(comparison))]
     parts += _listed("Run on", sorted({json.dumps(run.environment) for run in comparison.results if run.environment}))
-    head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>Optimizers compared</title><style>{_STYLE}</style>'
-    return "\n".join([head, *parts, "</html>"]).encode()
+    head = '<!doctype html><html lang="en"><meta charset="utf-8"><title>Optimizers compared</title>'
+    return "\n".join([head, f"<style>{_STYLE}</style>", *parts, "</html>"]).encode()
 
 
 def _table(table: tables.Table) -> str:
