@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -9,7 +10,8 @@ from torch import nn
 import torchlopt
 from tests.helpers import assert_same, seeded
 from tests.meta.problems import Drift
-from torchlopt import learned, meta
+from torchlopt import kfac, learned, meta
+from torchlopt.experiments.results import Result
 
 
 def test_a_transforms_state_dict_of_version_1_loads():
@@ -88,3 +90,78 @@ def test_a_checkpoint_of_version_1_loads(tmp_path):
     assert loaded[2:] == (1.5, 72, None)
     assert_same(loaded.state.gradient_learner_state, ({}, torch.tensor(0.5), 3, 0))
     assert_same(loaded.state.gradient_estimator_states[0].accumulator, torch.ones(4))
+
+
+def kfac_entries(**shapes):
+    return {name: torch.ones(shape) for name, shape in shapes.items()} | {"weight": 1.0, "ready": True, "stale": False}
+
+
+KFAC_COUNTERS = {"step": 1, "burnin_steps": 0, "skipped_steps": 0}
+KFAC_GROUP = {"params": [0], "lr": 0.5, "momentum": 0.25, "damping": 0.001, "weight_decay": 0.0, "format_version": 1}
+KFAC_GROUP |= {"rule": "kfac", "shared_state": KFAC_COUNTERS | {"loss_scale": 1.0}}
+FACTORS = {"velocity": (2, 3), "A": (1, 3, 3), "G": (1, 2, 2)}
+INVERSES = {"A_inverse": (1, 3, 3), "G_inverse": (1, 2, 2)}
+BASES = {"A_values": (1, 3), "G_values": (1, 2), "A_vectors": (1, 3, 3), "G_vectors": (1, 2, 2)}
+
+
+@pytest.mark.parametrize(
+    ("block", "settings", "entries"),
+    [
+        (kfac.Kronecker, {}, kfac_entries(**FACTORS, **INVERSES)),
+        (kfac.KroneckerReduce, {}, kfac_entries(**FACTORS, **INVERSES)),
+        (kfac.Kronecker, {"use_exact_inverses": True}, kfac_entries(**FACTORS, **BASES)),
+        (
+            kfac.Kronecker,
+            {"max_factor_size": 2},
+            kfac_entries(**FACTORS | INVERSES | {"A": (1, 3), "A_inverse": (1, 3)}),
+        ),
+        (kfac.EKFAC, {}, kfac_entries(**FACTORS, **BASES, scales=(1, 2, 3)) | {"scales_weight": 1.0}),
+        (kfac.Diagonal, {}, kfac_entries(velocity=(2, 3), D=(1, 2, 3))),
+        (kfac.Full, {}, kfac_entries(velocity=(2, 3), M=(1, 6, 6), M_inverse=(1, 6, 6))),
+    ],
+)
+def test_a_kfac_state_dict_of_version_1_loads(block, settings, entries):
+    saved = {"state": {0: entries}, "param_groups": [KFAC_GROUP]}
+    optimizer = torchlopt.KFAC(nn.Linear(3, 2, bias=False), layer_tag_to_block_cls={"dense": block}, **settings)
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), saved)
+
+
+def test_a_stateless_kfac_state_of_version_1_steps():
+    def loss_fn(params, x):
+        kfac.register_squared_error_loss(z := nn.functional.linear(x, params["w"]))
+        return z.square().sum()
+
+    state = KFAC_COUNTERS | {"format_version": 1, "damping": None, "params": {"w": kfac_entries(**FACTORS, **INVERSES)}}
+    optimizer = kfac.Optimizer(loss_fn, 0.0, num_burnin_steps=0)
+    rates = {"learning_rate": 0.5, "momentum": 0.25, "damping": 0.001}
+    params, *_ = optimizer.step({"w": torch.ones(2, 3)}, state, torch.ones(1, 3), **rates)
+    # The gradient is 6 everywhere, and the saved inverses add up its 6 elements.
+    torch.testing.assert_close(params["w"], torch.full((2, 3), 1 + 0.25 - 0.5 * 36))
+
+
+def test_an_open_window_of_version_1_loads():
+    window = {"gradient": torch.ones(2, 3), "present": True}
+    for name, shape in {"sums/input/A": (1, 3, 3), "sums/input/rows": (), "sums/G": (1, 2, 2)}.items():
+        window |= {name: torch.ones(shape), f"{name}/present": True}
+    header = {"format_version": 1, "optimizer": "KFAC", "mini_step": 1, "gradient_step": 1, "has_updated": False}
+    header |= {"weight": 1.0, "loss": 0.0, "loss_weight": 0.0, "rank": 0, "ranks": 1}
+    header |= {"sums/passes": 1, "sums/weight": 1.0, "sums/loss_scale": 1.0}
+    entries = kfac_entries(**FACTORS, **INVERSES) | {f"multi_steps/{name}": value for name, value in window.items()}
+    saved = {"state": {0: entries}, "param_groups": [KFAC_GROUP | {"multi_steps": header}]}
+    model = nn.Linear(3, 2, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torchlopt.MultiSteps(torchlopt.KFAC(model, norm_constraint=None), 2)
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), saved)
+    optimizer.flush()
+    torch.testing.assert_close(model.weight.data, torch.full((2, 3), 0.25 - 0.5 * 6))
+
+
+def test_a_runs_result_of_version_1_loads(tmp_path):
+    config = {"task": {"width": 2}, "optimizer": {"lr": 0.1}, "seed": 0, "steps": 2, "valid_batches": 20}
+    values = {"task": "t", "optimizer": "adam", "config": config, "status": "finished", "error": ""}
+    values |= {"environment": {"threads": 1}, "curve": [[2, 0.5, 3.0]], "train_loss": 2.5}
+    stamp = {"format": "torchlopt-result", "format_version": 1}
+    (tmp_path / "r").write_text(json.dumps(stamp | values | {"valid_loss": None}))
+    assert Result.load(tmp_path / "r") == Result(**values)

@@ -86,7 +86,7 @@ def build(config: Any, *arguments: Any, **keywords: Any) -> Any:
 def without(config: Any, key: str) -> Any:
     """A config's values, less a key that is ours and not its `_target_`'s."""
     if not isinstance(config, DictConfig) or "_target_" not in config:
-        raise ValueError(f"A task or optimizer needs a _target_, the function or class to call, and got {config!r}.")
+        raise ValueError(f"A task or optimizer needs a _target_, the function or class to call. Got {config!r:.200}.")
     values: Any = OmegaConf.to_container(config, resolve=True)
     return {name: value for name, value in values.items() if name != key}
 

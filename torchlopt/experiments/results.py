@@ -80,6 +80,8 @@ class Result:
     def _checked(self) -> "Result":
         self.curve = [[int(steps), float(seconds), float(loss)] for steps, seconds, loss in self.curve]
         self.train_loss, self.valid_loss = float(self.train_loss), float(self.valid_loss)
+        if self.config.get("target") is not None:
+            self.config["target"] = float(self.config["target"])
         texts = self.task, self.optimizer, self.error, self.problem, self.trial
         is_whole = self.status in STATUSES and (self.curve or self.status != "finished")
         if not (is_whole and all(isinstance(text, str) for text in texts) and isinstance(self.config["seed"], int)):

@@ -22,6 +22,8 @@ _FEW_LEVELS = 20
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
 _MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "?", "-"])
 _TOTALS = frozenset(["total", "totals", "sum", "subtotal", "grand total"])
+# Zero-width spaces, the minus sign and full-width forms. NFKC would also read ten squared as 102.
+_TO_ASCII = {0x200B: None, 0x2212: ord("-"), **{code + 0xFEE0: code for code in range(0x21, 0x7F)}}
 
 
 class _Column(NamedTuple):
@@ -74,7 +76,7 @@ def load_csv(
 
 
 def _plain(cell: str) -> str:
-    return " ".join(cell.replace("\u200b", "").replace("\u2212", "-").split()).casefold()
+    return " ".join((cell if cell.isascii() else cell.translate(_TO_ASCII)).split()).casefold()
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,0 +1,154 @@
+"""`torchlopt train` on the suite, with each baseline, and on a user's own model and data."""
+
+import collections
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+
+from tests.helpers import ROOT, assert_same, randn, seeded
+from tests.kfac.forms import built
+from torchlopt.experiments.muon import Muon
+from torchlopt.experiments.optimizers import build_schedule
+from torchlopt.experiments.results import Result
+from torchlopt.experiments.sweep import suite
+
+MODULE = """
+import torch
+
+def net(inputs, outputs):
+    return torch.nn.Sequential(torch.nn.Linear(inputs, 16), torch.nn.Tanh(), torch.nn.Linear(16, outputs))
+
+class Lines(torch.utils.data.Dataset):
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, row):
+        return torch.tensor([row / 25 - 1, 1.0]), torch.tensor([row / 10])
+"""
+OWN = """
+_target_: torchlopt.tasks.own_task
+model: {_target_: my_model.net, _partial_: true, inputs: 2, outputs: 1}
+loss: mse
+data: """
+DATA = {
+    "csv": "{_target_: torchlopt.tasks.load_csv, path: table.csv, target: y}",
+    "npz": "{_target_: torchlopt.tasks.load_npz, path: table.npz}",
+    "dataset": "{_target_: my_model.Lines}",
+}
+
+
+def losses(folder="run"):
+    return json.loads(Path(folder, "losses.json").read_text())
+
+
+@pytest.fixture
+def own_files(command):
+    x = randn(60, 2).numpy()
+    np.savez("table.npz", x=x, y=x.sum(1, keepdims=True))
+    np.savetxt("table.csv", np.c_[x, x.sum(1)], delimiter=",", header="a,b,y", comments="")
+    Path("notes.txt").write_text("to be or not to be\n" * 50)
+    Path("my_model.py").write_text(MODULE)
+    Path("mine/task").mkdir(parents=True)
+    for name, data in DATA.items():
+        Path(f"mine/task/own_{name}.yaml").write_text(OWN + data)
+
+
+def test_the_held_out_tasks_share_no_data_with_the_rest():
+    roles = suite()
+    assert collections.Counter(roles.values()) == {"training": 4, "validation": 4, "held_out": 8}
+    sources = {name: OmegaConf.load(ROOT / f"conf/task/{name}.yaml").data._target_ for name in roles}
+    held_out, rest = ({sources[n] for n in roles if (roles[n] == "held_out") == side} for side in (True, False))
+    assert not held_out & rest
+
+
+@pytest.mark.parametrize("task", suite())
+def test_each_task_of_the_suite_trains(command, task):
+    if task.startswith("fashion") and not Path("/usr/share/datasets/fashion-mnist").exists():
+        pytest.skip("Fashion-MNIST is not installed")
+    command(f"train task={task} steps=30 valid_batches=2 out=run")
+    result = Result.load(Path("run/result.json"))
+    assert (result.task, result.status) == (task, "finished")
+    assert result.valid_loss < math.inf
+    assert np.mean(losses()[-8:]) < np.mean(losses()[:3])
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "soap", "schedule_free", "kfac", "kfac_adaptive"])
+def test_each_optimizer_trains_from_the_same_start(command, optimizer):
+    command(f"train optimizer={optimizer} steps=60 out=run")
+    command("train steps=1 out=adam")
+    assert losses()[0] == losses("adam")[0]
+    assert Result.load(Path("run/result.json")).train_loss < 0.7 * losses()[0]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"task=own_{name} optimizer=kfac --config-dir mine" for name in DATA),
+        "task=csv task.data.path=table.csv task.data.target=y",
+        "task=npz task.data.path=table.npz",
+        "task=text task.data.path=notes.txt task.context=8 task.width=16 optimizer.lr=0.02",
+    ],
+)
+def test_a_users_model_and_data_train(command, own_files, line):
+    command(f"train steps=40 out=run {line}")
+    assert Result.load(Path("run/result.json")).train_loss < 0.5 * losses()[0]
+
+
+def test_a_users_model_and_data_meta_train(command, own_files, scalars):
+    Path("mine/tasks").mkdir()
+    Path("mine/tasks/own.yaml").write_text("defaults:\n  - /task@train.first: own_csv\n")
+    command("meta-train tasks=own steps=2 episodes.max_length=4 episodes.num_tasks=2 out=run --config-dir mine")
+    assert "Sequential/mean_loss" in scalars("run")
+
+
+@pytest.mark.parametrize("change", ["task.model.inputs=3", "task.model.outputs=2", "task.loss=cross_entropy"])
+def test_a_model_that_does_not_fit_the_data_is_refused(command, own_files, change):
+    with pytest.raises(SystemExit, match=r"do not fit a batch of torch.float32 \(64, 2\)"):
+        command(f"train task=own_csv {change} out=run --config-dir mine")
+    assert not Path("run").exists()
+
+
+def test_a_run_records_its_setting(command):
+    command("train steps=3 seed=4 lr_factor=10 out=run")
+    result = Result.load(Path("run/result.json"))
+    assert (result.config["seed"], result.config["optimizer"]["lr"]) == (4, 0.03)
+    assert result.environment["versions"]["torch"] == torch.__version__
+    assert result.environment["threads"] == torch.get_num_threads()
+    assert [point[2] for point in result.curve] == losses()
+
+
+def test_the_cosine_schedule_is_a_warm_up_and_then_torchs():
+    schedule, optimizer = build_schedule({"schedule": "cosine"}, 100), torch.optim.SGD([torch.zeros(1)], 1.0)
+    scheduler, expected = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 95), [0.2, 0.4, 0.6, 0.8, 1]
+    for _ in range(95):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    assert list(map(schedule, range(100))) == pytest.approx(expected)
+
+
+def test_the_muon_baseline_is_torchs_on_hidden_matrices_and_adamw_on_the_rest():
+    def stepped(make):
+        model = built(lambda: nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 2))).float()
+        before, key = [param.detach().clone() for param in model.parameters()], seeded()
+        for param in model.parameters():
+            param.grad = torch.randn(param.shape, generator=key)
+        for optimizer in make(model):
+            optimizer.step()
+        return [param.detach() - old for param, old in zip(model.parameters(), before, strict=True)]
+
+    def by_hand(model):
+        hidden, *rest = model.parameters()
+        muon = torch.optim.Muon([hidden], 1.0, 0.0, adjust_lr_fn="match_rms_adamw")
+        return muon, torch.optim.AdamW(rest, 1.0, weight_decay=0, fused=True)
+
+    ours, theirs = stepped(lambda model: [Muon(model, 1.0)]), stepped(by_hand)
+    # torch rounds to bfloat16.
+    torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0.02)
+    assert_same(ours[1:], theirs[1:])
