@@ -20,7 +20,7 @@ from torchlopt import tasks
 from torchlopt.experiments import run
 from torchlopt.experiments.results import Result
 
-STEPS, ROUNDS = 2000, 9
+STEPS, ROUNDS = 9500, 5
 
 
 def bare_loop() -> None:

@@ -1,6 +1,7 @@
 """The Python in each page runs, from the top of the page down."""
 
 import re
+import subprocess
 import sys
 import types
 
@@ -14,6 +15,19 @@ PAGES = [
     page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
 ]
 
+CLASSIFIER = "torch.nn.functional.cross_entropy({}(x), y) < 0.5"
+# What holds once a host's example has trained.
+HOSTS = {
+    "accelerate": CLASSIFIER.format("model.cpu()"),
+    "distributed": CLASSIFIER.format("model.module"),
+    "lightning": CLASSIFIER.format("model.net"),
+    "transformers": "model.cpu()(rows, labels=rows).loss < 1.5",
+}
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
@@ -25,16 +39,22 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         module.model, module.batches = torch.nn.Linear(4, 3), [(torch.randn(8, 4), torch.randint(3, (8,)))] * 3
-        exec(
-            compile("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), page.name, "exec"),
-            vars(module),
-        )
+        exec(compile(code_of(page), page.name, "exec"), vars(module))
     for name, (before, after) in getattr(module, "results", {}).items():
         assert after < 0.8 * before, name
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted((ROOT / "docs/hosts").glob("*.md")), ids=lambda page: page.name)
+def test_a_hosts_example_trains(page, tmp_path):
+    (tmp_path / "page.py").write_text(f"import torch\ntorch.manual_seed(0)\n{code_of(page)}\nassert {HOSTS[page.stem]}")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [sys.executable, *torchrun * (page.stem == "distributed"), "page.py"]
+    assert subprocess.run(command, cwd=tmp_path, timeout=300, check=False).returncode == 0
+
+
 def test_every_link_leads_to_a_file():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []
