@@ -4,6 +4,7 @@ python benchmarks/celo_fashion.py WEIGHTS       (Celo's theta.state, or the id a
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from functools import partial
 import torch
 
 import torchlopt
-from torchlopt.experiments.train import training_losses
+from torchlopt.experiments.loop import Training
 
 STEPS, SEEDS = 2000, (0, 1, 2)
 LEARNING_RATES = (1e-3, 3e-3, 6e-3, 1e-2, 2e-2)
@@ -25,13 +26,10 @@ def run(
     module = task.make_module(torch.Generator().manual_seed(seed))
     optimizer = build(module.parameters())
     is_peer = isinstance(optimizer, torch.optim.AdamW)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS) if is_peer else None
-    start, losses = time.perf_counter(), []
-    for loss in training_losses(task, module, optimizer, STEPS, seed):
-        losses.append(loss)
-        if scheduler:
-            scheduler.step()
-    return float(torch.stack(losses[-100:]).mean()), time.perf_counter() - start
+    cosine = (lambda step: (1 + math.cos(math.pi * step / STEPS)) / 2) if is_peer else None
+    start = time.perf_counter()
+    losses = Training(task, module, optimizer, cosine, seed).advance(STEPS)
+    return statistics.fmean(losses[-100:]), time.perf_counter() - start
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import torchlopt
-from torchlopt.experiments.train import training_losses
+from torchlopt.experiments.loop import Training
 
 STEPS = 100
 SEEDS = range(1000, 1005)
@@ -27,8 +27,8 @@ def loss_curves(task: torchlopt.tasks.ModuleTask, build: Callable[..., torch.opt
     curves = []
     for seed in SEEDS:
         module = task.make_module(torch.Generator().manual_seed(seed))
-        curves.append(torch.stack(list(training_losses(task, module, build(module.parameters()), STEPS, seed))))
-    return torch.stack(curves)
+        curves.append(Training(task, module, build(module.parameters()), None, seed).advance(STEPS))
+    return torch.tensor(curves)
 
 
 def plot(curves: dict[str, Tensor], title: str, path: Path) -> None:

@@ -109,7 +109,9 @@ def compare(out: Path, name: str) -> None:
     print("  K-FAC's trials (seconds, last loss):", *(f"({seconds:.0f}, {loss:.4f})" for seconds, loss in scores))
     tuned = KFAC_TRIALS[name][scores.index(min(scores))]
     for label, settings in {"tuned": tuned, "defaults": {}, "adaptive": ADAPTIVE}.items():
-        curves = [cached(out, name, "kfac", settings, seed, target) for seed in SEEDS]
+        curves = [
+            cached(out, name, "kfac", settings, seed, target) for seed in SEEDS[: None if label == "tuned" else 1]
+        ]
         seconds, needed = zip(*(arrival(curve, target) for curve in curves), strict=True)
         print(
             f"  K-FAC, {label} {tuned if label == 'tuned' else ''}: seconds",

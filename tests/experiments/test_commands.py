@@ -34,6 +34,7 @@ def test_a_run_resumes_to_the_same_bits_and_refuses_another_config(command):
     for folder, steps in [("whole", 5), ("parts", 2), ("parts", 5)]:
         command(f"{TINY} steps={steps} out={folder}")
     assert_same(load_file("parts/checkpoint.safetensors"), load_file("whole/checkpoint.safetensors"))
+    command(f"{TINY} steps=5 tasks.train.mlp.benchmark.steps=1 out=parts")
     before = {path: path.read_bytes() for path in Path("parts").iterdir()}
     with pytest.raises(SystemExit, match=r"estimator\.std was 0\.01 and is now 0\.5"):
         command(f"{TINY} steps=9 estimator.std=0.5 out=parts")

@@ -102,7 +102,9 @@ def test_a_users_model_and_data_train(command, own_files, line):
 
 def test_a_users_model_and_data_meta_train(command, own_files, scalars):
     Path("mine/tasks").mkdir()
-    Path("mine/tasks/own.yaml").write_text("defaults:\n  - /task@train.first: own_csv\n  - /task@held_out.other: own_npz")
+    Path("mine/tasks/own.yaml").write_text(
+        "defaults:\n  - /task@train.first: own_csv\n  - /task@held_out.other: own_npz"
+    )
     command("meta-train tasks=own steps=2 episodes.max_length=4 episodes.num_tasks=2 out=run --config-dir mine")
     assert {"Sequential/mean_loss", "held_out/other"} <= scalars("run").keys()
 

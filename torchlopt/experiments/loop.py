@@ -30,7 +30,7 @@ class Training:
     ) -> None:
         self.task, self.device = task, next(module.parameters()).device
         self._module, self._optimizer, self._schedule, self._step = module, optimizer, schedule, 0
-        self._rates = [group.get("lr") for group in optimizer.param_groups]
+        self._rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
         self._batches = self._batches_of(task.datasets.train, seed, "batches")
         self._dropout = stream(seed, "dropout", device=self.device)
         # A schedule-free optimizer trains at one point, and gives another as its result.

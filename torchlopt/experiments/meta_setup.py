@@ -22,6 +22,9 @@ def identity_of(config: DictConfig) -> dict[str, Any]:
     values = OmegaConf.to_container(config, resolve=True)
     assert isinstance(values, dict)
     del values["evaluation"]["every"]
+    for section in filter(None, values["tasks"].values()):
+        for task in section.values():
+            task.pop("benchmark", None)
     return {str(key): value for key, value in values.items() if key not in _FREE_KEYS}
 
 

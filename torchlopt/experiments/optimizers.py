@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from typing import Any
 
 import hydra
 import torch
@@ -20,7 +21,7 @@ def build_optimizer(config: DictConfig, task: ModuleTask, module: nn.Module) -> 
     """A `_target_` whose first argument is `model` gets the module, and one that has `loss` is told the task's."""
     make = hydra.utils.instantiate(without(config, "schedule"), _convert_="all", _partial_=True)
     names = list(inspect.signature(make.func).parameters)
-    declared = {}
+    declared: dict[str, Any] = {}
     if "loss" in names and "loss" not in config:
         declared = {"loss": task.loss_fn} if isinstance(task.loss_fn, nn.Module) else DECLARATIONS.get(task.loss_fn, {})
         if not declared:

@@ -70,7 +70,7 @@ class Result:
                 if (values["format"], version := values["format_version"]) != (FORMAT, FORMAT_VERSION):
                     raise NotImplementedError
                 found = {part.name: values[part.name] for part in dataclasses.fields(cls)}
-                return cls(**{name: math.inf if value is None else value for name, value in found.items()})._checked()
+                return cls(**found | {name: math.inf for name in found if found[name] is None})._checked()  # type: ignore[arg-type]
             except NotImplementedError:
                 problem = f"It has format version {version}, and this torchlopt reads {FORMAT_VERSION}. Upgrade it."
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
