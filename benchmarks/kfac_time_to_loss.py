@@ -2,16 +2,19 @@
 
     python benchmarks/kfac_time_to_loss.py [--tasks autoencoder convnet transformer] [--out outputs/kfac_time]
 
-Each run has one thread, and its clock is that thread's CPU time, which on an idle core is the wall clock. So two
-copies can run side by side. Finished runs are kept in `--out`, and are not repeated.
+Each has four trials on seed 0. The two winners then race on three other seeds, in turns of a few seconds, so that a
+machine whose speed drifts treats both alike. A run has one thread, and its clock is that thread's CPU time. Finished
+runs are kept in `--out`, and are not repeated.
 """
 
 import argparse
+import functools
+import itertools
 import json
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,7 @@ from torchlopt import tasks
 from torchlopt.tasks.losses import DECLARATIONS
 
 BUDGET = 180.0
-SEEDS = (0, 1, 2)
+RACE_SEEDS = (1, 2, 3)
 CHECK_EVERY = 3.0
 CHECK_BATCHES = {"autoencoder": 4, "convnet": 32, "transformer": 16}
 TASKS: dict[str, Callable[[], tasks.ModuleTask]] = {
@@ -35,14 +38,29 @@ ADAM_RATES = {
     "convnet": (1e-3, 3e-3, 1e-2, 3e-2),
     "transformer": (3e-3, 7e-3, 1.5e-2, 3e-2),
 }
-KFAC_TRIALS: dict[str, list[dict[str, Any]]] = {}
+KFAC_TRIALS: dict[str, list[dict[str, Any]]] = {
+    "autoencoder": [],
+    "convnet": [
+        {"lr": 0.2, "seconds": 120},
+        {"lr": 0.2, "seconds": 95},
+        {"lr": 0.12, "damping": 3e-4, "seconds": 95},
+        {"lr": 0.12, "damping": 3e-4, "seconds": 120},
+    ],
+    "transformer": [
+        {"lr": 0.3, "seconds": 135},
+        {"lr": 0.2, "weight_decay": 5e-5, "seconds": 135},
+        {"lr": 0.3, "damping": 2e-4, "seconds": 135},
+        {"lr": 0.25, "damping": 1e-4, "seconds": 180},
+    ],
+}
 ADAPTIVE = {"use_adaptive_learning_rate": True, "use_adaptive_momentum": True, "use_adaptive_damping": True}
 
-Curve = list[tuple[float, int, float]]
+Check = tuple[float, int, float]
+Curve = list[Check]
 
 
-def train(name: str, kind: str, settings: dict[str, Any], seed: int, target: float) -> Curve:
-    """(seconds, steps, loss on fixed training batches), until the run's time is up or `target` is met.
+def train(name: str, kind: str, settings: dict[str, Any], seed: int) -> Iterator[Check]:
+    """(seconds, steps, loss on fixed training batches), until the run's time is up.
 
     With `seconds` in the settings, the rate rises over the first 2% of that time and then falls linearly to 0.
     """
@@ -56,10 +74,10 @@ def train(name: str, kind: str, settings: dict[str, Any], seed: int, target: flo
         if kind == "adam"
         else torchlopt.KFAC(model, **DECLARATIONS[task.loss_fn], **settings)
     )
-    peak, seconds, steps, curve = optimizer.param_groups[0]["lr"], 0.0, 0, Curve()
+    peak, seconds, steps, turns = optimizer.param_groups[0]["lr"], 0.0, 0, 0
     while seconds < (horizon or BUDGET):
-        start = time.thread_time() - seconds
-        while seconds < min(CHECK_EVERY * (len(curve) + 1), horizon or BUDGET):
+        start, turns = time.thread_time() - seconds, turns + 1
+        while seconds < min(CHECK_EVERY * turns, horizon or BUDGET):
             if horizon:
                 optimizer.param_groups[0]["lr"] = peak * min(0.01 + 50 * seconds / horizon, 1 - seconds / horizon)
             x, y = task.datasets.train(key)
@@ -72,17 +90,31 @@ def train(name: str, kind: str, settings: dict[str, Any], seed: int, target: flo
             optimizer.step(closure)
             seconds, steps = time.thread_time() - start, steps + 1
         with torch.no_grad():
-            curve.append((seconds, steps, statistics.fmean(float(task.loss_fn(model(x), y)) for x, y in checks)))
-        if not curve[-1][2] > target:
-            break
-    return curve
+            loss = statistics.fmean(float(task.loss_fn(model(x), y)) for x, y in checks)
+        yield seconds, steps, loss
 
 
-def cached(out: Path, name: str, kind: str, settings: dict[str, Any], seed: int, target: float = 0.0) -> Curve:
-    path = out / f"{name},{kind},{','.join(f'{key}={value}' for key, value in settings.items())},seed={seed}.json"
+def cached(out: Path, labels: list[str], settings: dict[str, Any], seed: int, compute: Callable[[], Any]) -> Any:
+    path = (
+        out / f"{','.join([*labels, ','.join(f'{key}={value}' for key, value in settings.items())])},seed={seed}.json"
+    )
     if not path.exists():
-        path.write_text(json.dumps(train(name, kind, settings, seed, target)))
+        path.write_text(json.dumps(compute()))
     return json.loads(path.read_text())
+
+
+def trial(out: Path, name: str, kind: str, settings: dict[str, Any]) -> Curve:
+    return cached(out, [name, kind], settings, 0, lambda: list(train(name, kind, settings, 0)))
+
+
+def race(name: str, adam: dict[str, Any], kfac: dict[str, Any], seed: int) -> tuple[Curve, Curve]:
+    """The two curves, with K-FAC's turns spread evenly among Adam's."""
+    theirs, ours, run = Curve(), Curve(), train(name, "kfac", kfac, seed)
+    for check in train(name, "adam", adam, seed):
+        theirs.append(check)
+        if len(ours) * CHECK_EVERY / kfac["seconds"] < check[0] / BUDGET:
+            ours.extend(itertools.islice(run, 1))
+    return theirs, [*ours, *run]
 
 
 def arrival(curve: Curve, target: float) -> tuple[float, float]:
@@ -94,30 +126,30 @@ def last_loss(curve: Curve) -> float:
     return curve[-1][2] if math.isfinite(curve[-1][2]) else math.inf
 
 
+def describe(curve: Curve, adam: Curve) -> str:
+    seconds, steps = arrival(curve, last_loss(adam))
+    outcome = f"{BUDGET / seconds:.2f}x sooner, at {seconds:.0f} s and step {steps}" if seconds < math.inf else "never"
+    return f"{outcome}; ends at {last_loss(curve):.4f} in {curve[-1][1]} steps"
+
+
 def compare(out: Path, name: str) -> None:
-    trials = [{"lr": lr, "seconds": BUDGET} for lr in ADAM_RATES[name]]
-    losses = [last_loss(cached(out, name, "adam", trial, 0)) for trial in trials]
-    best = trials[losses.index(min(losses))]
-    curves = [cached(out, name, "adam", best, seed) for seed in SEEDS]
-    target, steps = statistics.median(map(last_loss, curves)), statistics.median(curve[-1][1] for curve in curves)
-    print(f"{name}: Adam's trials end at", *(f"{loss:.4f}" for loss in losses))
-    print(f"  Adam {best}:", *(f"{last_loss(curve):.4f}" for curve in curves), f"in {steps} steps", flush=True)
-    if name not in KFAC_TRIALS:
-        return
-    tried = [cached(out, name, "kfac", trial, 0, target) for trial in KFAC_TRIALS[name]]
-    scores = [(arrival(curve, target)[0], last_loss(curve)) for curve in tried]
-    print("  K-FAC's trials (seconds, last loss):", *(f"({seconds:.0f}, {loss:.4f})" for seconds, loss in scores))
-    tuned = KFAC_TRIALS[name][scores.index(min(scores))]
-    for label, settings in {"tuned": tuned, "defaults": {}, "adaptive": ADAPTIVE}.items():
-        curves = [
-            cached(out, name, "kfac", settings, seed, target) for seed in SEEDS[: None if label == "tuned" else 1]
-        ]
-        seconds, needed = zip(*(arrival(curve, target) for curve in curves), strict=True)
+    print(name)
+    adam_trials = [{"lr": lr, "seconds": BUDGET} for lr in ADAM_RATES[name]]
+    for settings in adam_trials:
+        print(f"  Adam {settings}: {last_loss(trial(out, name, 'adam', settings)):.4f}", flush=True)
+    adam = min(adam_trials, key=lambda settings: last_loss(trial(out, name, "adam", settings)))
+    baseline = trial(out, name, "adam", adam)
+    for settings in [{}, ADAPTIVE, *KFAC_TRIALS[name]]:
+        print(f"  K-FAC {settings}: {describe(trial(out, name, 'kfac', settings), baseline)}", flush=True)
+    curves = [trial(out, name, "kfac", settings) for settings in KFAC_TRIALS[name]]
+    scores = [(arrival(curve, last_loss(baseline))[0], last_loss(curve)) for curve in curves]
+    kfac = KFAC_TRIALS[name][scores.index(min(scores))]
+    for seed in RACE_SEEDS:
+        theirs, ours = cached(
+            out, [name, f"race,adam={adam['lr']}"], kfac, seed, functools.partial(race, name, adam, kfac, seed)
+        )
         print(
-            f"  K-FAC, {label} {tuned if label == 'tuned' else ''}: seconds",
-            *(f"{value:.0f}" for value in seconds),
-            f"= {BUDGET / statistics.median(seconds):.2f}x sooner, in {statistics.median(needed)} steps; last losses",
-            *(f"{last_loss(curve):.4f}" for curve in curves),
+            f"  Seed {seed}: Adam {last_loss(theirs):.4f} in {theirs[-1][1]} steps. K-FAC {describe(ours, theirs)}",
             flush=True,
         )
 
