@@ -39,7 +39,12 @@ ADAM_RATES = {
     "transformer": (3e-3, 7e-3, 1.5e-2, 3e-2),
 }
 KFAC_TRIALS: dict[str, list[dict[str, Any]]] = {
-    "autoencoder": [],
+    "autoencoder": [
+        {"lr": 0.2, "damping": 0.15, "seconds": 70},
+        {"lr": 0.14, "damping": 0.15, "seconds": 70},
+        {"lr": 0.25, "damping": 0.15, "seconds": 70},
+        {"lr": 0.2, "damping": 0.08, "seconds": 70},
+    ],
     "convnet": [
         {"lr": 0.2, "seconds": 120},
         {"lr": 0.2, "seconds": 95},
