@@ -137,7 +137,7 @@ def describe(curve: Curve, adam: Curve) -> str:
     return f"{outcome}; ends at {last_loss(curve):.4f} in {curve[-1][1]} steps"
 
 
-def compare(out: Path, name: str) -> None:
+def compare(out: Path, name: str, adam_lr: float | None) -> None:
     print(name)
     adam_trials = [{"lr": lr, "seconds": BUDGET} for lr in ADAM_RATES[name]]
     for settings in adam_trials:
@@ -149,6 +149,7 @@ def compare(out: Path, name: str) -> None:
     curves = [trial(out, name, "kfac", settings) for settings in KFAC_TRIALS[name]]
     scores = [(arrival(curve, last_loss(baseline))[0], last_loss(curve)) for curve in curves]
     kfac = KFAC_TRIALS[name][scores.index(min(scores))]
+    adam = adam | {"lr": adam_lr or adam["lr"]}
     for seed in RACE_SEEDS:
         theirs, ours = cached(
             out, [name, f"race,adam={adam['lr']}"], kfac, seed, functools.partial(race, name, adam, kfac, seed)
@@ -163,13 +164,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--out", type=Path, default=Path("outputs/kfac_time"))
+    parser.add_argument("--adam-lr", type=float, help="race against this rate, in place of the trials' best")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     # Tiny gradients late in a run would otherwise slow either optimizer down several times.
     torch.set_flush_denormal(True)
     for name in arguments.tasks:
-        compare(arguments.out, name)
+        compare(arguments.out, name, arguments.adam_lr)
 
 
 if __name__ == "__main__":
