@@ -38,6 +38,7 @@ def state_of(model, optimizer):
     return model.state_dict(), list(getattr(optimizer, "inner_opt", optimizer).state.values())
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("inner", INNER)
 @pytest.mark.parametrize(("sizes", "k"), [([4, 4, 4], 3), ([7, 0, 1, 4], 4), ([5, 7], 5)])
 def test_micro_batches_equal_one_large_batch(inner, sizes, k):

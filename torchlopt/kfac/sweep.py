@@ -73,6 +73,7 @@ class Sweep:
                 by_slot[call.use.bias].append(call)
         wanted: set[Call] = set()
         keys: dict[str, None] = {}
+        is_empty = not any(terms.z.numel() for terms in losses)
         for index, block in enumerate(self._blocks):
             layer = block.layer
             calls = [call for call in by_slot[layer.lead] if call.serves(layer)]
@@ -83,7 +84,7 @@ class Sweep:
             elif reached := [slot.key for slot in layer.slots if id(self._params[slot.key]) in upstream.leaves]:
                 keys.update(dict.fromkeys(reached))
                 self._by_gradient.add(index)
-                if layer.tag != "generic" and layer.lead.key in reached:
+                if layer.tag != "generic" and layer.lead.key in reached and not is_empty:
                     self.unseen.add(index)
         at_edges = [(edge, [call for call in calls if call in wanted]) for edge, calls in upstream.calls]
         return [target for target in at_edges if target[1]] + [(self._params[key], [key]) for key in keys]
