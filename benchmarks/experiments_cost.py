@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import hydra
@@ -19,11 +20,14 @@ from omegaconf import OmegaConf
 from torchlopt import tasks
 from torchlopt.experiments import run
 from torchlopt.experiments.results import Result
+from torchlopt.tasks.losses import cross_entropy
 
-STEPS, ROUNDS = 9500, 5
+STEPS, ROUNDS = 9500, 7
+# The task's own is built for vmap, and has three more operations.
+LOSSES = {"the task's loss": cross_entropy, "F.cross_entropy": torch.nn.functional.cross_entropy}
 
 
-def bare_loop() -> None:
+def bare_loop(loss_fn: Callable[..., torch.Tensor]) -> None:
     data = tasks.load_digits()
     x, y = data.train[0].flatten(1), data.train[1]
     model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
@@ -31,11 +35,11 @@ def bare_loop() -> None:
     for _ in range(STEPS):
         rows = torch.randint(len(x), (64,))
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        loss_fn(model(x[rows]), y[rows]).backward()
         optimizer.step()
 
 
-def loop_cost(folder: Path) -> float:
+def loop_cost(folder: Path, loss_fn: Callable[..., torch.Tensor]) -> float:
     """Ours includes its set-up, the progress bar, TensorBoard's thread, the final losses and the files."""
     with hydra.initialize_config_module("torchlopt.conf", version_base="1.3"):
         config = hydra.compose("train", ["task=digits_mlp", f"steps={STEPS}", "device=cpu", "out=unused"])
@@ -43,7 +47,7 @@ def loop_cost(folder: Path) -> float:
     ratios = []
     for _ in range(ROUNDS):
         start = time.process_time()
-        bare_loop()
+        bare_loop(loss_fn)
         middle = time.process_time()
         run.train(Result("digits_mlp", "adam", values), folder)
         ratios.append((time.process_time() - middle) / (middle - start))
@@ -67,7 +71,9 @@ def report_seconds(folder: Path) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        print(f"torchlopt train takes {loop_cost(Path(folder, 'run')):.3f}x the bare loop's time")
+        for name, loss_fn in LOSSES.items():
+            ratio = loop_cost(Path(folder, "run"), loss_fn)
+            print(f"torchlopt train takes {ratio:.3f}x the time of a bare loop with {name}")
         print(f"A report of 1,000 runs takes {report_seconds(Path(folder, 'runs')):.1f} seconds, with its imports")
 
 
