@@ -24,7 +24,10 @@ from torchlopt.tasks.losses import cross_entropy
 
 STEPS, ROUNDS = 9500, 7
 # The task's own is built for vmap, and has three more operations.
-LOSSES = {"the task's loss": cross_entropy, "F.cross_entropy": torch.nn.functional.cross_entropy}
+LOSSES: dict[str, Callable[..., torch.Tensor]] = {
+    "the task's loss": cross_entropy,
+    "F.cross_entropy": torch.nn.functional.cross_entropy,
+}
 
 
 def bare_loop(loss_fn: Callable[..., torch.Tensor]) -> None:
