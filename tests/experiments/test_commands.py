@@ -30,6 +30,7 @@ def test_meta_train_then_train_with_its_weights(command, scalars, capsys):
     assert "7/7" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_resumes_to_the_same_bits_and_refuses_another_config(command):
     for folder, steps in [("whole", 5), ("parts", 2), ("parts", 5)]:
         command(f"{TINY} steps={steps} out={folder}")
@@ -41,6 +42,7 @@ def test_a_run_resumes_to_the_same_bits_and_refuses_another_config(command):
     assert {path: path.read_bytes() for path in Path("parts").iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(command, monkeypatch):
     command(f"{TINY} steps=2 out=run")
     before, fsync = Path("run/checkpoint.safetensors").read_bytes(), os.fsync
