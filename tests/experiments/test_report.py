@@ -89,6 +89,7 @@ def test_names_stay_text(report, capsys):
         (lambda text: text[:50], "damaged"),
         (lambda text: text.replace('"finished"', "3"), "damaged"),
         (lambda text: text.replace('"target": 15', '"target": "low"'), "damaged"),
+        (lambda text: text.replace('"format": "', '"format": "other '), "no run's result"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2.*Upgrade"),
     ],
 )

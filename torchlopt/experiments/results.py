@@ -67,11 +67,11 @@ class Result:
                 raise ValueError(f"It has more than {MAX_BYTES:,} bytes, so it is no run's result. Move it away.")
             try:
                 values = json.loads(path.read_bytes())
-                if (values["format"], version := values["format_version"]) != (FORMAT, FORMAT_VERSION):
-                    raise NotImplementedError
-                found = {part.name: values[part.name] for part in dataclasses.fields(cls)}
-                return cls(**found | {name: math.inf for name in found if found[name] is None})._checked()  # type: ignore[arg-type]
-            except NotImplementedError:
+                if values["format"] != FORMAT:
+                    raise ValueError(values["format"])
+                if (version := values["format_version"]) == FORMAT_VERSION:
+                    found = {part.name: values[part.name] for part in dataclasses.fields(cls)}
+                    return cls(**found | {name: math.inf for name in found if found[name] is None})._checked()  # type: ignore[arg-type]
                 problem = f"It has format version {version}, and this torchlopt reads {FORMAT_VERSION}. Upgrade it."
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 problem = "It is damaged, or is no run's result. Delete it, and a sweep will repeat that run."
