@@ -100,9 +100,8 @@ def train(name: str, kind: str, settings: dict[str, Any], seed: int) -> Iterator
 
 
 def cached(out: Path, labels: list[str], settings: dict[str, Any], seed: int, compute: Callable[[], Any]) -> Any:
-    path = (
-        out / f"{','.join([*labels, ','.join(f'{key}={value}' for key, value in settings.items())])},seed={seed}.json"
-    )
+    parts = [*labels, *(f"{key}={value}" for key, value in settings.items()), f"seed={seed}"]
+    path = out / f"{','.join(parts)}.json"
     if not path.exists():
         path.write_text(json.dumps(compute()))
     return json.loads(path.read_text())
