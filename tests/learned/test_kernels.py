@@ -180,7 +180,7 @@ def test_the_thread_count_changes_no_bit(kernel, threads, monkeypatch, own_threa
     if kernel.is_triton:
         pytest.skip("a GPU has no thread count")
     if own_threads:
-        monkeypatch.setattr(cpu, "_torch_thread_team", lambda: 0)
+        monkeypatch.setattr(cpu, "torch_thread_team", lambda: 0)
     transform, results = ADAFAC.opt_fn(random_theta(ADAFAC)), []
     for count in (1, 2, 3):
         threads(count)

@@ -2,6 +2,7 @@
 
 from torchlopt.learned.celo2 import Celo2
 from torchlopt.learned.files import save
+from torchlopt.learned.helm import Helm
 from torchlopt.learned.history import GradGram, Linear, LinearDx
 from torchlopt.learned.hyperparameters import (
     AggMo,
@@ -30,6 +31,7 @@ __all__ = [
     "Celo",
     "Celo2",
     "GradGram",
+    "Helm",
     "LSTMController",
     "LearnableAdam",
     "LearnableSGD",

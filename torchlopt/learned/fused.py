@@ -1,6 +1,6 @@
-"""A per-element rule's in-place step on the kernels."""
+"""A rule's in-place step on the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +63,7 @@ class FusedStep:
     ) -> Tree:
         check_needs(self._rule, loss=loss)
         params, spec = tree_flatten(params)
-        backend = backend or kernels.backend_for(self._rule, [local(param) for param in params])
+        backend = backend or self._backend_for([local(param) for param in params])
         if backend is None or (any(map(is_sharded, params)) and not (self._steps_shards and ranks_of_rows(params))):
             return NotImplemented
         tensors = [dict(entries) for entries in spec.flatten_up_to(state["tensors"])]
@@ -78,6 +78,9 @@ class FusedStep:
         if taken is False:
             return state
         return {"count": state["count"] + taken, "model": model, "tensors": spec.unflatten(tensors)}
+
+    def _backend_for(self, params: Sequence[Tensor]) -> kernels.Backend | None:
+        return kernels.backend_for(self._rule, params)
 
     def _run(
         self, backend: kernels.Backend, rows: list[Row], state: Tree, loss: Tensor | None, guard: Guard | None

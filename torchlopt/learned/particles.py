@@ -11,9 +11,8 @@ from torch import Tensor
 
 from torchlopt._replay import Replayed
 from torchlopt._tree import Tree
-from torchlopt.learned.fused import FusedStep
-from torchlopt.learned.per_element import PerElementRule
 from torchlopt.learned.rule import Rule
+from torchlopt.learned.tensorwise import TensorwiseRule
 from torchlopt.transform.base import apply_updates
 
 
@@ -59,8 +58,8 @@ class ParticleOptimizers:
 
     def __init__(self, rule: ParticleRule, thetas: Tree, in_place: bool) -> None:
         self._rule, self.thetas = rule, thetas
-        self._fused: FusedStep | None = None
-        if in_place and isinstance(rule.rule, PerElementRule):
+        self._fused: Callable[..., Tree] | None = None
+        if in_place and isinstance(rule.rule, TensorwiseRule):
             self._fused = rule.rule._fused_step(thetas, particle_axes=2, over_particles=rule.mapped)
 
     def step(self, grads: Tree, state: Tree, params: Tree, loss: Tensor) -> tuple[Tree, Tree]:

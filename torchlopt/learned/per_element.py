@@ -41,9 +41,6 @@ class PerElementRule(TensorwiseRule):
     def _fused_step(self, theta: Theta, **options: Any) -> FusedStep:
         return FusedStep(self, theta, **options)
 
-    def _in_place_step(self, theta: Theta) -> FusedStep:
-        return self._fused_step(theta)
-
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         return self._features.init(param, marks.jax_layout)
 

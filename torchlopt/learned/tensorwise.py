@@ -62,7 +62,8 @@ class TensorwiseRule(DeclaredRule):
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
         return [self._step(cast(theta, leaf.param), leaf, run.steps_taken) for leaf in leaves], run.state
 
-    def _in_place_step(self, theta: Theta) -> Callable[..., Tree] | None:
+    def _fused_step(self, theta: Theta, **options: Any) -> Callable[..., Tree] | None:
+        """The step on a kernel, if the rule has one. The options are `FusedStep`'s."""
         return None
 
     def _transform(self, theta: Theta) -> Transform:
@@ -96,7 +97,7 @@ class TensorwiseRule(DeclaredRule):
             with no_autocast(state["count"].device):
                 return self._update(theta, grads, state, params, loss)
 
-        return Transform(init, update, name=rule_name(self), step_=self._in_place_step(theta))
+        return Transform(init, update, name=rule_name(self), step_=self._fused_step(theta))
 
     def _update(self, theta: Theta, grads: Tree, state: Tree, params: Tree, loss: Any) -> tuple[Tree, Tree]:
         params, spec = tree_flatten(params)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchlopt.learned.kernels.passes import Passes
 
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 _TENSOR = struct.Struct("=7Q12q2d")
 _CALL = struct.Struct("=Q5qQ3d2QqQ")
 _CELO = struct.Struct("=6Q4q3d")
@@ -29,11 +29,11 @@ def instruction_sets() -> list[str]:
 def open_library(instruction_set: str) -> ctypes.CDLL:
     """Load one build of the kernel, or raise `OSError`."""
     loaded = ctypes.CDLL(str(Path(__file__).with_name(f"libstep_{instruction_set}.so")))
-    for name in ("interface_version", "sum_squares", "accumulate", "apply", "steer_celo"):
-        getattr(loaded, f"torchlopt_{name}").restype = ctypes.c_int64
-    loaded.torchlopt_plan.restype = ctypes.c_void_p
     if loaded.torchlopt_interface_version() != _INTERFACE_VERSION:
         raise OSError("it was built from another version of the source")
+    for name in ("sum_squares", "accumulate", "apply", "steer_celo", "step_helm"):
+        getattr(loaded, f"torchlopt_{name}").restype = ctypes.c_int64
+    loaded.torchlopt_plan.restype = ctypes.c_void_p
     return loaded
 
 
@@ -56,7 +56,7 @@ def library() -> ctypes.CDLL | None:
 
 
 @functools.cache
-def _torch_thread_team() -> int:
+def torch_thread_team() -> int:
     """The address of `GOMP_parallel` in the OpenMP runtime that PyTorch runs on, or 0."""
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
@@ -82,7 +82,7 @@ class CPUPasses(Passes):
             *(ctypes.addressof(self._records), len(self._operands), self._particles, features.kind),
             *(self._shape.hidden_size, "previous_moments" in self._reads),
             *(self._decays.data_ptr(), features.grad_clip, features.rms_eps, features.norm_eps),
-            *(self.sums.data_ptr(), self.moments.data_ptr(), torch.get_num_threads(), _torch_thread_team()),
+            *(self.sums.data_ptr(), self.moments.data_ptr(), torch.get_num_threads(), torch_thread_team()),
         )
         self._plan = ctypes.c_void_p(_checked(self._library.torchlopt_plan(call) or -1))
         return self
@@ -110,6 +110,13 @@ class CPUPasses(Passes):
             *self._shape,
         )
         _checked(self._library.torchlopt_apply(self._plan, record))
+
+
+def step_helm(call: bytes) -> bool:
+    """Run a packed `HelmCall`, and return whether the gradients were finite."""
+    loaded = library()
+    assert loaded is not None
+    return bool(_checked(loaded.torchlopt_step_helm(call)))
 
 
 def _checked(status: int) -> int:

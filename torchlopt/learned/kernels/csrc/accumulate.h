@@ -77,14 +77,14 @@ inline void accumulate(const Plan& plan) {
   const Call& call = plan.call;
   std::vector<double> partials(plan.tiles.total() * kMoments);
   std::fill_n(call.moments, plan.jobs.size() * kMoments, 0.0);
-  run_tasks(call, plan.threads, plan.whole_jobs, kForwards, [&](Index number, Index) {
+  run_tasks(call.run_on_team, plan.threads, plan.whole_jobs, kForwards, [&](Index number, Index) {
     const Job& job = plan.jobs[number];
     if (!job.factored()) return;
     with_features(call.features, job, [&](auto features) {
       advance_factors(job, call.moments + number * kMoments + features.kCount);
     });
   });
-  run_tasks(call, plan.threads, plan.tiles, kForwards, [&](Index task, Index) {
+  run_tasks(call.run_on_team, plan.threads, plan.tiles, kForwards, [&](Index task, Index) {
     const Index number = plan.tiles.job_of(task);
     const Job& job = plan.jobs[number];
     with_features(call.features, job, [&](auto features) {

@@ -138,7 +138,7 @@ inline void apply(const Plan& plan, const Networks& networks) {
   const Call& call = plan.call;
   const Scratch scratch(call, networks, plan.threads);
   // Backwards, to start with what the second pass left in the cache.
-  run_tasks(call, plan.threads, plan.tiles, kBackwards, [&](Index task, Index thread) {
+  run_tasks(call.run_on_team, plan.threads, plan.tiles, kBackwards, [&](Index task, Index thread) {
     const Index number = plan.tiles.job_of(task);
     const Job& job = plan.jobs[number];
     if (job.shape->lr == 0 && !job.output) return;

@@ -5,6 +5,7 @@
 #include "accumulate.h"
 #include "apply.h"
 #include "celo.h"
+#include "helm.h"
 #include "sum_squares.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -41,4 +42,9 @@ EXPORT Index torchlopt_apply(const Plan* plan, const Networks* networks) {
 
 EXPORT Index torchlopt_steer_celo(const CeloController* controller) {
   return or_else<Index>(-1, [&] { return steer_celo(*controller), 0; });
+}
+
+// Returns 1 if all gradients are finite, and 0 if not.
+EXPORT Index torchlopt_step_helm(const HelmCall* call) {
+  return or_else<Index>(-1, [&] { return helm::Step(*call).run(); });
 }

@@ -72,11 +72,11 @@ inline void join_strips(const Job& job) {
 inline bool sum_squares(const Plan& plan) {
   std::vector<double> strip_sums(plan.strips.total());
   std::atomic<bool> finite{true};
-  run_tasks(plan.call, plan.threads, plan.strips, kBackwards, [&](Index task, Index) {
+  run_tasks(plan.call.run_on_team, plan.threads, plan.strips, kBackwards, [&](Index task, Index) {
     const Index job = plan.strips.job_of(task);
     strip_sums[task] = sum_strip(plan.jobs[job], task - plan.strips.first[job]);
   });
-  run_tasks(plan.call, plan.threads, plan.whole_jobs, kForwards, [&](Index job, Index) {
+  run_tasks(plan.call.run_on_team, plan.threads, plan.whole_jobs, kForwards, [&](Index job, Index) {
     join_strips(plan.jobs[job]);
     double sum = 0;
     for (Index strip = plan.strips.first[job]; strip < plan.strips.first[job + 1]; ++strip) sum += strip_sums[strip];

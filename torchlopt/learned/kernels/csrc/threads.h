@@ -39,7 +39,7 @@ enum Direction { kForwards, kBackwards };
 // Calls body(task, thread) for each task, with thread < threads. A thread starts on the share that it had
 // last time, whose memory its core may still hold, and then helps with the others.
 template <class Body>
-void run_tasks(const Call& call, Index threads, const Numbering& tasks, Direction direction, Body body) {
+void run_tasks(RunOnTeam run_on_team, Index threads, const Numbering& tasks, Direction direction, Body body) {
   struct alignas(64) Share {
     std::atomic<bool> claimed{false};
     std::atomic<Index> taken{0};
@@ -69,8 +69,8 @@ void run_tasks(const Call& call, Index threads, const Numbering& tasks, Directio
   };
   if (threads == 1) return work();
   // PyTorch's own team is still spinning from its last operation, and would fight threads of ours for the cores.
-  if (call.run_on_team) {
-    return call.run_on_team([](void* job) { (*static_cast<decltype(work)*>(job))(); }, &work, threads, 0);
+  if (run_on_team) {
+    return run_on_team([](void* job) { (*static_cast<decltype(work)*>(job))(); }, &work, threads, 0);
   }
   std::vector<std::thread> helpers;
   helpers.reserve(threads);

@@ -1,0 +1,2 @@
+_target_: torchlopt.learned.Helm
+hidden_size: 12
