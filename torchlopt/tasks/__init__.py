@@ -22,6 +22,7 @@ from torchlopt.tasks.own import own_task
 from torchlopt.tasks.reparam import ReparamWeights, ReparamWeightsFamily
 from torchlopt.tasks.tables import table_mlp
 from torchlopt.tasks.text import load_python_docs
+from torchlopt.tasks.variants import pretrained, shrunk
 
 __all__ = [
     "Datasets",
@@ -51,6 +52,8 @@ __all__ = [
     "load_python_docs",
     "load_text",
     "own_task",
+    "pretrained",
+    "shrunk",
     "single_task_to_family",
     "table_mlp",
 ]

@@ -68,6 +68,11 @@ class ModuleTask(Task):
         # The factory may hand out the user's own module, which must never be trained or reparameterised.
         return copy.deepcopy(module).train()
 
+    def _starting_from(self, module: nn.Module, name: str) -> "ModuleTask":
+        task = copy.copy(self)
+        task._source, task._template, task.name = module, copy.deepcopy(module), name
+        return task
+
     @torch.no_grad()
     def check_fit(self, module: nn.Module) -> None:
         """Try a copy of `module` on one batch, and say what does not fit."""

@@ -1,0 +1,34 @@
+"""New tasks from old ones, to widen what a rule is meta-trained on."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+
+from torchlopt._checks import check_count
+from torchlopt._random import drawing_from, stream
+from torchlopt.tasks.images import ImageData
+from torchlopt.tasks.module_task import ModuleTask
+
+
+def shrunk(data: ImageData, factor: int) -> ImageData:
+    """The same data with each square of `factor` x `factor` pixels averaged, which makes cheaper tasks."""
+    check_count("factor", factor, maximum=min(data.train[0].shape[2:]))
+    splits = ((F.avg_pool2d(images, factor), labels) for images, labels in (data.train, data.valid, data.test))
+    return ImageData(f"{data.name}_shrunk_{factor}", data.classes, *splits)
+
+
+@torch.enable_grad()
+def pretrained(task: ModuleTask, steps: int, lr: float = 0.01) -> ModuleTask:
+    """`task`, with every episode starting where `steps` of Adam, with a linear decay from `lr`, have ended."""
+    check_count("steps", steps)
+    module, key = task.make_module(stream("pretraining", "weights")), stream("pretraining", "batches")
+    optimizer = torch.optim.Adam(module.parameters(), lr)
+    decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    with drawing_from(stream("pretraining")):
+        for x, y in map(task.datasets.train, itertools.repeat(key, steps)):
+            task.loss_fn(module(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            decay.step()
+    return task._starting_from(module, f"pretrained_{task.name}")
