@@ -1,6 +1,6 @@
 """Pytree helpers. The only module that touches torch's private pytree API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -21,6 +21,30 @@ def tree_flatten_named(
     pairs, spec = _pytree.tree_flatten_with_path(tree, is_leaf=is_leaf)
     names = ["/".join(_label(entry) for entry in path) for path, _ in pairs]
     return names, [leaf for _, leaf in pairs], spec
+
+
+class FlatDictSpec:
+    """The `TreeSpec` of a dict of tensors, several times as fast. On a small model a step is mostly such work."""
+
+    def __init__(self, keys: Iterable[Any]) -> None:
+        self._keys = dict.fromkeys(keys)
+
+    def flatten_up_to(self, tree: Tree) -> list[Any]:
+        """The values of `tree`, which must have the same keys, in their order."""
+        if type(tree) is dict and tree.keys() == self._keys.keys():
+            return [tree[key] for key in self._keys]
+        return tree_flatten(self._keys)[1].flatten_up_to(tree)
+
+    def unflatten(self, leaves: Iterable[Any]) -> Tree:
+        """The dict of these values."""
+        return dict(zip(self._keys, leaves, strict=True))
+
+
+def flatten_quickly(tree: Tree) -> tuple[list[Any], TreeSpec | FlatDictSpec]:
+    """`tree_flatten`, for code that runs at every step."""
+    if type(tree) is dict and all(isinstance(leaf, torch.Tensor) for leaf in tree.values()):
+        return list(tree.values()), FlatDictSpec(tree)
+    return tree_flatten(tree)
 
 
 def tree_stack(trees: Sequence[Tree], dim: int = 0) -> Tree:

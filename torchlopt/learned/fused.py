@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlopt._precision import no_autocast
 from torchlopt._ranks import is_sharded, local, ranks_of_rows
-from torchlopt._tree import Tree, tree_flatten, tree_map
+from torchlopt._tree import Tree, flatten_quickly, tree_map
 from torchlopt.learned import kernels
 from torchlopt.learned.guard import Guard
 from torchlopt.learned.kernels.passes import Passes
@@ -62,7 +62,7 @@ class FusedStep:
         **extra: Any,
     ) -> Tree:
         check_needs(self._rule, loss=loss)
-        params, spec = tree_flatten(params)
+        params, spec = flatten_quickly(params)
         backend = backend or self._backend_for([local(param) for param in params])
         if backend is None or (any(map(is_sharded, params)) and not (self._steps_shards and ranks_of_rows(params))):
             return NotImplemented

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from torchlopt._tree import Tree, TreeSpec, tree_flatten_named
+from torchlopt._tree import FlatDictSpec, Tree, TreeSpec, flatten_quickly, tree_flatten_named
 
 Entries: TypeAlias = dict[str, Any]
 
@@ -25,7 +25,7 @@ class _Branch(NamedTuple):
     """What one parameter keeps in one place of the state."""
 
     names: list[str]
-    spec: TreeSpec
+    spec: TreeSpec | FlatDictSpec
 
 
 class StateLayout:
@@ -84,5 +84,5 @@ def _form(value: Any) -> str:
 
 
 def _branch(prefix: str, subtree: Tree) -> _Branch:
-    names, _, spec = tree_flatten_named(subtree)
+    names, spec = tree_flatten_named(subtree)[0], flatten_quickly(subtree)[1]
     return _Branch(["/".join(filter(None, (prefix, name))) or "value" for name in names], spec)
