@@ -20,8 +20,10 @@ FUSED_RULES = [
     learned.Celo(lstm_hidden_size=4, param_inits=2, exp_mult=0.1, step_mult=1.0),
     learned.Celo2(hidden_size=5, lr=0.01, weight_decay=0.1),
 ]
+HELM = learned.Helm(hidden_size=5)
 ALL_RULES = [
     *FUSED_RULES,
+    HELM,
     *(learned.LearnableSGD(), learned.LearnableSGDM(), learned.LearnableSGDWD(), learned.LearnableAdam()),
     *(
         learned.Momentum(),

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import torchlopt
-from tests.helpers import ALL_RULES, FUSED_RULES, randn, random_theta
+from tests.helpers import ALL_RULES, FUSED_RULES, HELM, randn, random_theta
 from tests.kfac.forms import built
 from torchlopt import kfac
 
@@ -35,7 +35,7 @@ def transform(model):
 
 # VeLO reads the loss.
 OPTIMIZERS = {"kfac": exact_kfac(), "learned": learned(FUSED_RULES[2]), "transform": transform}
-MORE_RULES = {rule.name: learned(rule) for rule in [*FUSED_RULES, ALL_RULES[-1]]}
+MORE_RULES = {rule.name: learned(rule) for rule in [*FUSED_RULES, HELM, ALL_RULES[-1]]}
 MORE_RULES["plain"] = learned(FUSED_RULES[1], fused=False)
 MORE_KFAC = {
     # A stale basis of a singular factor would depend on rounding.

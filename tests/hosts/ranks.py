@@ -136,6 +136,7 @@ MATCHING = {
     **{(last_synchronised, name): name for name in OPTIMIZERS},
     **{(checkpointed, "ddp", name, k, 3 * k): name for name in OPTIMIZERS for k in (1, 2)},
     **{(checkpointed, "fsdp2", name, k, 3): name for name in SHARDABLE for k in (1, 2)},
+    **{(checkpointed, how, "helm", 1, 3): "helm" for how in ("ddp", "fsdp2")},
     (kfac_without_ddp, True): "kfac",
     (kfac_with_a_nan_on_one_rank,): "kfac",
 }

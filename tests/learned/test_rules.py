@@ -11,6 +11,7 @@ import torchlopt
 from tests.helpers import (
     ALL_RULES,
     FUSED_RULES,
+    HELM,
     assert_same,
     batch_loss,
     randn,
@@ -308,7 +309,7 @@ def test_zero_and_negative_losses_and_steps_past_the_horizon_leave_a_sound_state
     assert state["model"]["loss_mean"].tolist() == pytest.approx([losses[-1]] * 10, rel=1e-3)
 
 
-@pytest.mark.parametrize("rule", [CELO, CELO2, ALL_RULES[-1]], ids=rule_id)
+@pytest.mark.parametrize("rule", [CELO, CELO2, HELM, ALL_RULES[-1]], ids=rule_id)
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_a_nan_batch_is_skipped_with_a_warning_and_leaves_no_trace(rule, fault):
     model, clean = small_model(), small_model()

@@ -11,7 +11,17 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import torchlopt
-from tests.helpers import ALL_RULES, FUSED_RULES, assert_same, batch_loss, random_theta, small_model, snapshot, train
+from tests.helpers import (
+    ALL_RULES,
+    FUSED_RULES,
+    HELM,
+    assert_same,
+    batch_loss,
+    random_theta,
+    small_model,
+    snapshot,
+    train,
+)
 
 
 def learned(rule, **options):
@@ -44,6 +54,8 @@ BUILDERS = {
     "adafac_mlp, plain": learned(FUSED_RULES[1], fused=False),
     "velo": learned(FUSED_RULES[2]),
     "celo2": learned(FUSED_RULES[4]),
+    "helm": learned(HELM),
+    "helm, plain": learned(HELM, fused=False),
     "rnn_mlp": learned(ALL_RULES[-1]),
     "kfac": kfac,
     "multi_steps, velo": accumulated(learned(FUSED_RULES[2])),
