@@ -2,20 +2,14 @@
 defaults:
   - meta_train
   - override rule: helm
-  - override estimator: full_es
+  - override estimator: final_loss_es
   - override tasks: helm
   - _self_
 
-steps: 280
-lr: 0.008
+steps: 220
+lr: 0.01
 device: cpu
 threads: 1
-estimator:
-  std: 0.08
-  loss_type: last_recompute
-  recompute_samples: 16
-  # Only which partner of a pair ended lower counts, so that tasks weigh the same whatever their losses' scale.
-  sign_delta_loss_scalar: 0.01
 episodes:
   min_length: 50
   max_length: 2000

@@ -38,6 +38,8 @@ checkpoint_every: 200
 evaluation:
   every: 200
   num_steps: ${episodes.max_length}
+  # Score only this many steps at an episode's end; null scores all.
+  last_steps: null
   num_tasks: 8
 
 hydra:

@@ -121,18 +121,22 @@ def record_config(config: DictConfig, folder: Path) -> None:
 
 def _check_keys(config: DictConfig, config_name: str) -> None:
     """Hydra accepts any key that is added with +, or that a user's own file holds."""
-    shipped = resources.files("torchlopt.conf")
-    known = {entry.name for entry in shipped.iterdir() if entry.is_dir()}
-    for name in ("run", config_name):
-        defaults = OmegaConf.to_container(OmegaConf.create(shipped.joinpath(f"{name}.yaml").read_text()))
-        assert isinstance(defaults, dict)
-        known |= {str(key) for key in defaults}
-        for key, section in defaults.items():
-            if key != "hydra" and isinstance(section, dict):
-                _refuse_unknown([f"{key!s}.{inner!s}" for inner in config[key] if inner not in section])
-    _refuse_unknown([str(key) for key in config if key not in known])
+    groups = {entry.name for entry in resources.files("torchlopt.conf").iterdir() if entry.is_dir()}
+    defaults = _shipped_keys(config_name)
+    for key, section in defaults.items():
+        if key != "hydra" and isinstance(section, dict):
+            _refuse_unknown([f"{key}.{inner!s}" for inner in config[key] if inner not in section])
+    _refuse_unknown([str(key) for key in config if key not in groups and key not in defaults])
     if missing := sorted(OmegaConf.missing_keys(config)):
         raise ValueError(f"{missing[0]} has no value. Add {missing[0]}=... to the command.")
+
+
+def _shipped_keys(config_name: str) -> dict[str, Any]:
+    """A shipped config, merged with those that it extends."""
+    own = yaml.safe_load(resources.files("torchlopt.conf").joinpath(f"{config_name}.yaml").read_text())
+    bases = [_shipped_keys(name) for name in own["defaults"] if isinstance(name, str) and name != "_self_"]
+    merged: Any = OmegaConf.to_container(OmegaConf.merge(*bases, own))
+    return merged
 
 
 def _refuse_unknown(keys: list[str]) -> None:

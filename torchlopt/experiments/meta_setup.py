@@ -71,6 +71,7 @@ def _estimator(config: DictConfig, rule: Rule, family: TaskFamily) -> meta.Gradi
         episodes.num_tasks,
         episodes.meta_loss_split,
         random_initial_iteration_offset=episodes.max_length,
+        outer_data_split="train" if episodes.meta_loss_split in (None, "same_data") else episodes.meta_loss_split,
         replay=episodes.replay,
     )
     return build(config.estimator, step, lengths) if draws_lengths else build(config.estimator, step)

@@ -24,9 +24,9 @@ from torchlopt.learned.files import check_savable
 from torchlopt.meta.records import Metrics
 
 
-def main() -> None:
+def main(config_name: str = "meta_train") -> None:
     """Run the command."""
-    launch(_run, "meta_train")
+    launch(_run, config_name)
 
 
 def _run(config: DictConfig, folder: Path) -> None:
@@ -71,7 +71,7 @@ def _run(config: DictConfig, folder: Path) -> None:
 def _check_folder_is_fixed() -> None:
     overrides = HydraConfig.get().overrides
     chosen = {override.partition("=")[0].lstrip("+") for override in (*overrides.task, *overrides.hydra)}
-    own_config = HydraConfig.get().job.config_name != "meta_train"
+    own_config = HydraConfig.get().job.config_name not in ("meta_train", "fine_tune", "helm_v1")
     if "TORCHELASTIC_RUN_ID" in os.environ and not own_config and not chosen & {"out", "hydra.run.dir"}:
         raise ValueError("Under torchrun, set out=FOLDER, so that all ranks and restarts find the same checkpoint.")
 
@@ -82,7 +82,8 @@ class _Run:
     def __init__(self, config: DictConfig, folder: Path, device: torch.device) -> None:
         check_count("checkpoint_every", config.checkpoint_every)
         for name, value in config.evaluation.items():
-            check_count(f"evaluation.{name}", value)
+            if name != "last_steps" or value is not None:
+                check_count(f"evaluation.{name}", value)
         self._config, self._folder, self._key = config, folder, torch.Generator().manual_seed(config.seed)
         self._rule = build(config.rule)
         check_savable(self._rule)
@@ -128,7 +129,7 @@ class _Run:
         for name, family in self._held_out.items():
             key, split = stream("evaluation", name), self._config.episodes.meta_loss_split
             losses = meta.evaluate(self._rule, theta, family, key, settings.num_steps, settings.num_tasks, split)
-            scores.append(float(losses.mean()))
+            scores.append(float(losses[-(settings.last_steps or len(losses)) :].mean()))
             self.writer.add_scalar(f"held_out/{name}", scores[-1], self.step)
         score, best = sum(scores) / len(scores), self._now.best_score
         self.status["held_out"] = f"{score:.4f}"
