@@ -45,7 +45,7 @@ class WheelForAnyPython(bdist_wheel):
 setup(
     packages=[*find_packages(include=["torchlopt*"]), "torchlopt.conf"],
     package_dir={"torchlopt.conf": "conf"},
-    package_data={"torchlopt": ["py.typed"], "torchlopt.conf": ["**/*.yaml"]},
+    package_data={"torchlopt": ["py.typed", "learned/weights/*.safetensors"], "torchlopt.conf": ["**/*.yaml"]},
     include_package_data=False,
     ext_modules=[
         Extension(

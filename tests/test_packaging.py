@@ -16,9 +16,7 @@ import sys, torch, torchlopt, torchlopt.conf
 from torchlopt.experiments import cli
 
 assert all(module.__file__.startswith(sys.argv[1]) for module in (torchlopt, torchlopt.conf))
-rule = torchlopt.learned.AdafacMLP()
-torchlopt.learned.save("w", rule, rule.init(torch.Generator()))
-sys.argv[1:] = "train optimizer=learned optimizer.weights=w steps=3 out=run".split()
+sys.argv[1:] = "train optimizer=learned steps=3 out=run".split()
 cli.main()
 """
 

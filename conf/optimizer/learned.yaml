@@ -1,5 +1,5 @@
 _target_: torchlopt.LearnedOptimizer
-weights: ???
+weights: helm-v1
 num_steps: ${steps}
 lr: 1.0
 weight_decay: 0.0

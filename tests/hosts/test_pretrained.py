@@ -21,7 +21,11 @@ def learned(model):
     return torchlopt.LearnedOptimizer(model, reference_path("celo/theta.state"), STEPS, lr=0.1)
 
 
-@pytest.mark.parametrize("build", [kfac, learned])
+def shipped(model):
+    return torchlopt.LearnedOptimizer(model.parameters(), num_steps=STEPS)
+
+
+@pytest.mark.parametrize("build", [kfac, learned, shipped])
 def test_it_fine_tunes_and_resumes_to_the_same_bits(build, tmp_path):
     import transformers
 

@@ -23,6 +23,9 @@ from tests.helpers import (
     train,
 )
 
+# These tests choose large values, to see their effect.
+pytestmark = pytest.mark.filterwarnings("ignore:helm (decays the weights|chooses its own)", "ignore:.* has passed the")
+
 
 def learned(rule, **options):
     return lambda _, params, **more: torchlopt.LearnedOptimizer(

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import warnings
 from typing import Any
 
 import torch
@@ -14,23 +15,31 @@ from torchlopt.learned.files import check_values
 from torchlopt.learned.fused import FusedStep
 from torchlopt.learned.guard import Guard, all_finite
 from torchlopt.learned.importers import Source, load
+from torchlopt.learned.importers.sources import DEFAULT_WEIGHTS
 from torchlopt.learned.layout import marked_groups
 from torchlopt.learned.rule import Rule, Theta, check_needs, check_theta, rule_name
 from torchlopt.optim.bridge import TransformOptimizer
 from torchlopt.optim.groups import Member
+from torchlopt.optim.layout import Entries, SplitState
 from torchlopt.transform.base import Transform, picklable
+
+# Values beyond these were most likely meant for AdamW.
+_LEAST_USUAL_LR, _MOST_USUAL_DECAY = 0.02, 0.001
 
 
 class LearnedOptimizer(TransformOptimizer):
     """Train with a learned rule in an ordinary PyTorch loop.
+
+        optimizer = LearnedOptimizer(model.parameters(), num_steps=2000)
 
     A step whose gradient or loss is not finite is skipped, with a warning.
 
     Args:
         params: Parameters, named parameters or param groups, as for any PyTorch optimizer. Or a module,
             whose embeddings and other tensors in JAX's layout are then marked, in groups of their own.
-        weights: A weight file, a folder, a Hugging Face id, or a pair `(rule, theta)`.
-        num_steps: The number of optimizer steps in the run, for rules that plan for it.
+        weights: A weight file, a folder, a Hugging Face id, or a pair `(rule, theta)`. The default comes with
+            torchlopt, and needs no learning rate, schedule or loss.
+        num_steps: The number of optimizer steps in the run, for rules that plan for it, as the default does.
         lr: Multiplies the rule's step and the decay. By default 1, at which a rule acts as it was trained
             to. Celo2 alone has no scale of its own: its default is 1e-3, and should be tuned.
         weight_decay: Share of each parameter removed per step at `lr` 1. By default 0.
@@ -44,7 +53,7 @@ class LearnedOptimizer(TransformOptimizer):
     def __init__(
         self,
         params: ParamsT | nn.Module,
-        weights: Source | tuple[Rule, Theta],
+        weights: Source | tuple[Rule, Theta] = DEFAULT_WEIGHTS,
         num_steps: int | None = None,
         *,
         lr: float | Tensor | None = None,
@@ -70,6 +79,8 @@ class LearnedOptimizer(TransformOptimizer):
             multi_device=multi_device,
             process_group=process_group,
         )
+        if rule._anneals:
+            _warn_of_adamws_settings(rule, self.param_groups)
 
     @property
     def skipped_steps(self) -> int:
@@ -101,9 +112,45 @@ class LearnedOptimizer(TransformOptimizer):
         # It could only make this rank skip a step that the others take.
         return {} if several_processes() else {"loss": loss}
 
+    def _advance(self, *arguments: Any) -> SplitState:
+        parts = super()._advance(*arguments)
+        if self._rule._anneals:
+            self._watch_horizon(parts.shared)
+        return parts
+
+    def _watch_horizon(self, shared: Entries) -> None:
+        """Warn once past `num_steps`. The steps left are counted on the host, so that no step waits for a GPU."""
+        left = self._cache.get("steps_left", 0) - 1
+        if left == -1:
+            horizon = int(shared["model/num_steps"])
+            left = horizon - int(shared["count"])
+            if left < 0:
+                left = -1
+                warnings.warn(
+                    f"LearnedOptimizer has passed the {horizon} steps that it planned for, and its steps are now "
+                    "too small to train. To go on, build a new one with the num_steps that remain, and load no state.",
+                    stacklevel=2,
+                )
+        self._cache["steps_left"] = left
+
     def _allows_update(self, grads: dict[str, Tensor], extra: dict[str, Any]) -> bool:
         check_needs(self._rule, loss=extra.get("loss"))
         return bool(self._guard.allows(all_finite(grads.values()), extra.get("loss")))
+
+
+def _warn_of_adamws_settings(rule: Rule, groups: list[dict[str, Any]]) -> None:
+    if any(0 < group["lr"] < _LEAST_USUAL_LR for group in groups):
+        warnings.warn(
+            f"{rule_name(rule)} chooses its own step size, and lr only multiplies it, so an lr below {_LEAST_USUAL_LR} "
+            "hardly trains. Leave lr out, or set it to 1.",
+            stacklevel=3,
+        )
+    if any(group["lr"] * group["weight_decay"] > _MOST_USUAL_DECAY for group in groups):
+        warnings.warn(
+            f"{rule_name(rule)} decays the weights itself, and weight_decay is a further share removed at every step, "
+            "not scaled by a learning rate as AdamW's is. Leave weight_decay out.",
+            stacklevel=3,
+        )
 
 
 def _resolve(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta]:

@@ -33,6 +33,8 @@ class Rule(ABC):
     name: ClassVar[str]
     needs_loss: ClassVar[bool] = False
     needs_num_steps: ClassVar[bool] = False
+    # Its step size falls to almost 0 at num_steps.
+    _anneals: ClassVar[bool] = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

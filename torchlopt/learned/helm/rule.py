@@ -41,6 +41,7 @@ class Helm(TensorwiseRule):
 
     name: ClassVar[str] = "helm"
     needs_num_steps: ClassVar[bool] = True
+    _anneals: ClassVar[bool] = True
 
     hidden_size: int = 12
 

@@ -1,4 +1,4 @@
-"""From a path, a folder or a Hugging Face id to weight files."""
+"""From a name, a path, a folder or a Hugging Face id to weight files."""
 
 import os
 import re
@@ -9,6 +9,9 @@ import torch
 
 from torchlopt.learned.rule import Theta
 
+# A name's weights never change: saved runs are tied to them. Better ones get a new name.
+DEFAULT_WEIGHTS = "helm-v1"
+_SHIPPED = {name: Path(__file__).parents[1] / "weights" / f"{name}.safetensors" for name in ("helm-v1",)}
 _FILE_NAMES = ("weights.safetensors", "theta.state", "model.safetensors", "params", "*.checkpoint")
 _FILE_SUFFIXES = (".safetensors", ".state", ".checkpoint", ".msgpack", ".pt", ".pth", ".bin", ".pkl", ".npz")
 _VELO_HALVES = ("Pauljanson002/VeLO_RNN", "Pauljanson002/VeLO_MLP")
@@ -33,6 +36,8 @@ class Located(NamedTuple):
 
 def locate(source: Any) -> Located:
     """Find the files. The network is used only for what looks like a hub id and is not a path."""
+    if isinstance(source, str) and source in _SHIPPED:
+        source = _SHIPPED[source]
     sources = [source] if isinstance(source, str | os.PathLike) else source
     if (
         not isinstance(sources, list | tuple)
@@ -40,7 +45,7 @@ def locate(source: Any) -> Located:
         or not all(isinstance(s, str | os.PathLike) for s in sources)
     ):
         raise TypeError(
-            f"weights must be a path, a Hugging Face id or a pair (rule, theta), got {type(source).__name__}."
+            f"weights must be a name, a path, a Hugging Face id or a pair (rule, theta), got {type(source).__name__}."
         )
     hub_id = str(sources[0]).lower() if _is_hub_id(sources[0]) else ""
     if len(sources) == 1 and hub_id in map(str.lower, _VELO_HALVES):
@@ -63,7 +68,10 @@ def _weight_file(path: Path) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        raise FileNotFoundError(f"{path} does not exist. Make weights with `torchlopt meta-train`, or check the path.")
+        names = ", ".join(_SHIPPED)
+        raise FileNotFoundError(
+            f"{path} does not exist. Check the path, or use weights that come with torchlopt: {names}."
+        )
     for pattern in _FILE_NAMES:
         matches = sorted(match for match in path.glob(pattern) if match.is_file())
         if len(matches) > 1:
