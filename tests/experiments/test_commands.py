@@ -9,9 +9,9 @@ import torch
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
-from tests.helpers import ROOT, assert_same, random_theta
+from tests.helpers import ROOT, assert_same, random_theta, seeded
 from tests.learned.test_files import flax_tree, write
-from torchlopt import learned
+from torchlopt import learned, tasks
 from torchlopt.learned.rule import RULES
 
 TINY = "meta-train rule.hidden_size=4 episodes.max_length=6 episodes.num_tasks=2 "
@@ -59,6 +59,45 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint_whole(command,
     assert not list(Path("run").glob(".*"))
 
 
+@pytest.mark.slow
+def test_last_steps_scores_the_end_of_the_same_episodes(command, scalars):
+    def score(steps, last_steps):
+        out = f"run_{steps}_{last_steps}"
+        command(f"{TINY} steps=1 evaluation.num_steps={steps} evaluation.last_steps={last_steps} out={out}")
+        return scalars(out)["held_out/mlp"][0]
+
+    assert 6 * score(6, "null") == pytest.approx(4 * score(4, "null") + 2 * score(6, 2))
+
+
+@pytest.mark.slow
+def test_fine_tune_starts_from_the_shipped_weights_and_improves_on_them(command, scalars):
+    x = torch.randn(200, 2, generator=seeded())
+    Path("t.csv").write_text("a,b,y\n" + "".join(f"{a},{b},{a * b}\n" for a, b in x.tolist()))
+    task = "task=csv task.data.path=t.csv task.data.target=y"
+    command(f"fine-tune {task} num_steps=50 steps=1 lr=0 out=still")
+    assert_same(learned.load("still/weights.safetensors"), learned.load("helm-v1"))
+    command(f"fine-tune {task} num_steps=50 steps=10 out=tuned")
+    losses = {}
+    for weights in ("helm-v1", "tuned/best.safetensors"):
+        command(f"train {task} optimizer=learned optimizer.weights={weights} steps=50 seed=7 out=run{len(losses)}")
+        losses[weights] = json.loads(Path(f"run{len(losses)}/result.json").read_text())["train_loss"]
+    assert losses["tuned/best.safetensors"] < losses["helm-v1"]
+
+
+@pytest.mark.slow
+def test_the_shipped_weights_config_runs(command):
+    try:
+        tasks.load_fashion_mnist()
+    except FileNotFoundError:
+        pytest.skip("Fashion-MNIST is not installed")
+    short = "steps=2 episodes.min_length=3 episodes.max_length=3 episodes.num_tasks=1"
+    short += " tasks.train.pretrained_mlp.steps=1 tasks.train.pretrained_char_transformer.steps=1"
+    command(f"meta-train --config-name helm_v1 {short} out=run")
+    rule, theta = learned.load("run")
+    assert rule == learned.load("helm-v1")[0]
+    assert theta["output/b"].all()
+
+
 def test_a_users_own_task_joins_by_target(command, scalars):
     Path("my_problem.py").write_text("from tests.meta.problems import regression as make\n")
     Path("mine/tasks").mkdir(parents=True)
@@ -76,13 +115,16 @@ def test_a_users_own_task_joins_by_target(command, scalars):
         ("train +optimizer.lrr=3", "unexpected keyword argument 'lrr'"),
         ("train steps=many", "steps must be an integer .* got 'many'"),
         ("train device=tpu", "device=tpu cannot be used"),
-        ("train optimizer=learned", "optimizer.weights has no value"),
+        ("train task=csv", "task.data.path has no value"),
         ("train optimizer=learned optimizer.weights=none.safetensors", "none.safetensors does not exist"),
         ("train task=fashion_mlp task.data.folder=nowhere", "apt-get install dataset-fashion-mnist"),
         ("meta-train rule=lion", "(?s)Could not find 'rule/lion'.*adafac_mlp"),
         ("meta-train +episodes.length=3", "no config key 'episodes.length'"),
         ("meta-train rule.hidden_size=0", "hidden_size must be an integer from 1"),
         ("meta-train episodes.min_length=500", "max_length must be an integer of at least 500"),
+        ("fine-tune +horizon=3", "no config key 'horizon'"),
+        ("fine-tune evaluation.last_steps=0", "evaluation.last_steps must be an integer of at least 1"),
+        ("fine-tune rule=celo", "helm-v1 holds weights of helm"),
         ("convert none.state new.safetensors", "none.state does not exist"),
         ("fly", "no command 'fly'"),
     ],
@@ -125,7 +167,7 @@ def test_every_rule_has_a_config():
 def test_help_lists_the_choices(command, capsys):
     with pytest.raises(SystemExit):
         command("meta-train --help")
-    assert re.search(r"estimator: es_single, full_es.*trunc_length: 10", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"estimator: es_single, final_loss_es.*trunc_length: 10", capsys.readouterr().out, re.DOTALL)
 
 
 @pytest.mark.slow

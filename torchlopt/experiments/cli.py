@@ -10,6 +10,7 @@ _COMMANDS = {
     "sweep": "Tune and compare optimizers on a suite of tasks, or on your own.",
     "report": "Turn finished runs into a table, a CSV file and an HTML page.",
     "meta-train": "Meta-train a learned optimizer.",
+    "fine-tune": "Adapt the shipped learned optimizer to your own task.",
     "convert": "Convert published weights to a torchlopt weight file.",
 }
 _EXTRA_PACKAGES = ("hydra", "omegaconf", "tensorboard", "tqdm", "matplotlib", "yaml")
