@@ -1,6 +1,7 @@
 """The Python in each page runs, from the top of the page down."""
 
 import re
+import runpy
 import subprocess
 import sys
 import types
@@ -53,6 +54,12 @@ def test_a_hosts_example_trains(page, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     command = [sys.executable, *torchrun * (page.stem == "distributed"), "page.py"]
     assert subprocess.run(command, cwd=tmp_path, timeout=300, check=False).returncode == 0
+
+
+def test_the_api_reference_is_current():
+    generator = runpy.run_path(ROOT / "docs/api/generate.py")
+    pages = {path.stem: path.read_text("utf-8") for path in (ROOT / "docs/api").glob("torchlopt*.md")}
+    assert pages == {name: generator["page"](name) for name in generator["PACKAGES"]}, "Run docs/api/generate.py"
 
 
 def test_every_link_leads_to_a_file():
