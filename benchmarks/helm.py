@@ -65,9 +65,10 @@ def peer(name: str, lr: float) -> Start:
     )
 
 
-def learned(weights: Any) -> Start:
+def learned(weights: Any, lr: float | None = None) -> Start:
     def start(task: ModuleTask, module: torch.nn.Module, steps: int, seed: int) -> Training:
-        return Training(task, module, torchlopt.LearnedOptimizer(module.parameters(), weights, steps), None, seed)
+        optimizer = torchlopt.LearnedOptimizer(module.parameters(), weights, steps, lr=lr)
+        return Training(task, module, optimizer, None, seed)
 
     return start
 
@@ -140,13 +141,14 @@ def reach_problems() -> list[Problem]:
     ]
 
 
-def reach(problems: list[Problem], ours: dict[str, Start], trials: Path) -> None:
+def reach(problems: list[Problem], weights: Any, trials: Path) -> None:
     """One seed."""
     for each in problems:
         lr, outcome = tuned(each, "adamw", 1, trials)
         untrained = peer("adamw", 0.0)(each.task(), each.task().make_module(stream(SEEDS[0], "module")), 1, 0)
         rows = {"before training": tuple(untrained.final_losses(20).values()), f"adamw, lr {lr:g}": outcome[:2]}
-        rows |= {name: run(each, start, SEEDS[0])[:2] for name, start in ours.items()}
+        for factor in (1, 0.1) if each.label == "distilgpt2" else (1,):
+            rows[f"helm, lr {factor:g}"] = run(each, learned(weights, factor), SEEDS[0])[:2]
         for name, losses in rows.items():
             print("", each.label, each.steps, name, *(f"{loss:.4g}" for loss in losses), sep=" | ", flush=True)
 
@@ -173,7 +175,7 @@ def main() -> None:
     parser.add_argument("part", choices=["held_out", "validation", "training", "reach", "step"])
     parser.add_argument("--weights", default="helm-v1")
     parser.add_argument("--celo", help="Celo's published weights")
-    parser.add_argument("--only", nargs="+", help="problems whose label holds one of these words")
+    parser.add_argument("--only", nargs="+", default=[""], help="problems whose label holds one of these words")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--trials", type=Path, default=Path("outputs/helm_trials"))
     arguments = parser.parse_args()
@@ -182,13 +184,16 @@ def main() -> None:
     rule, theta = torchlopt.learned.load(arguments.weights)
     if arguments.part == "step":
         return step_cost((rule, theta))
+
+    def chosen(problems: list[Problem]) -> list[Problem]:
+        return [each for each in problems if any(word in each.label for word in arguments.only)]
+
+    if arguments.part == "reach":
+        return reach(chosen(reach_problems()), (rule, theta), arguments.trials)
     ours = {"helm": learned((rule, theta)), "helm, untrained": learned((rule, rule.init(torch.Generator())))}
     if arguments.celo:
         ours["celo"] = learned(torchlopt.learned.load(arguments.celo))
-    in_suite = [problem(name) for name, role in suite().items() if role == arguments.part]
-    problems, compare = (in_suite, race) if in_suite else (reach_problems(), reach)
-    chosen = [each for each in problems if not arguments.only or any(word in each.label for word in arguments.only)]
-    compare(chosen, ours, arguments.trials)
+    race(chosen([problem(name) for name, role in suite().items() if role == arguments.part]), ours, arguments.trials)
 
 
 if __name__ == "__main__":
