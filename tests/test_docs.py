@@ -9,8 +9,7 @@ import types
 import pytest
 import torch
 
-import torchlopt
-from tests.helpers import ROOT, seeded
+from tests.helpers import ROOT
 
 PAGES = [
     page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
@@ -35,8 +34,6 @@ def code_of(page):
 )
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rule = torchlopt.learned.AdafacMLP()
-    torchlopt.learned.save("outputs/demo/best.safetensors", rule, rule.init(seeded()))
     # A real module, since dataclasses look theirs up.
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
     with torch.random.fork_rng([]):
