@@ -69,6 +69,28 @@ def test_a_weight_file_and_a_learned_state_dict_of_version_1_load(tmp_path):
     assert_same(optimizer.state_dict(), saved)
 
 
+def test_helm_v1_keeps_its_weights_its_state_and_its_steps():
+    params = [nn.Parameter(part) for part in (torch.arange(6).double().cos().view(2, 3), torch.ones(2).double())]
+    optimizer = torchlopt.LearnedOptimizer(params, "helm-v1", 25)
+    for step in range(25):
+        for param in params:
+            param.grad = (3 * param.detach() + step).sin() + param.detach()
+        optimizer.step()
+    released = [-0.0221405, -0.1982107, -0.2444809, -0.2819232, -0.2236983, 0.100839, 0.3324818, 0.3324818]
+    assert torch.cat([param.flatten() for param in params]).tolist() == pytest.approx(released, abs=1e-6)
+
+    def entries(history, factors):
+        shapes = {"history": history, "factors": factors, "signals": (10,)}
+        return {f"tensors/{name}": torch.ones(shape).double() for name, shape in shapes.items()}
+
+    group = {"params": [0, 1], "lr": 1.0, "weight_decay": 0.0, "jax_layout": False, "embedding": False}
+    group |= {"format_version": 1, "rule": "helm:7081dbca3c36"}
+    group |= {"shared_state": {"count": torch.tensor(7), "model/num_steps": torch.tensor(9.0).double()}}
+    saved = {"state": {0: entries((2, 2, 3), (2, 13)), 1: entries((2, 1, 2), (1, 2))}, "param_groups": [group]}
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict(), saved)
+
+
 def test_a_checkpoint_of_version_1_loads(tmp_path):
     ours = {"theta": torch.tensor(0.5), "outer_iteration": torch.tensor(3), "skipped_in_a_row": torch.tensor(0)}
     theirs = {
