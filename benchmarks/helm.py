@@ -65,9 +65,9 @@ def peer(name: str, lr: float) -> Start:
     )
 
 
-def learned(weights: Any, lr: float | None = None) -> Start:
+def learned(weights: Any, lr: float | None = None, fused: bool = True) -> Start:
     def start(task: ModuleTask, module: torch.nn.Module, steps: int, seed: int) -> Training:
-        optimizer = torchlopt.LearnedOptimizer(module.parameters(), weights, steps, lr=lr)
+        optimizer = torchlopt.LearnedOptimizer(module.parameters(), weights, steps, lr=lr, fused=fused)
         return Training(task, module, optimizer, None, seed)
 
     return start
@@ -156,11 +156,12 @@ def reach(problems: list[Problem], weights: Any, trials: Path) -> None:
 def step_cost(weights: Any) -> None:
     """Whole training steps, in turns of 20, so that the rarer work of every tenth step counts."""
     starts = {"adamw": peer("adamw", 0.001), "helm": learned(weights), "muon": peer("muon", 0.001)}
+    starts["helm, plain"] = learned(weights, fused=False)
     for name in ("code_transformer", "docs_small_transformer", "mnist_vit", "docs_transformer"):
         task = problem(name, 1).task()
         trainings = {key: start(task, task.make_module(stream(0)), 10_000, 0) for key, start in starts.items()}
         times: dict[str, list[float]] = {key: [] for key in starts}
-        for _ in range(16):
+        for _ in range(41):
             for key, training in trainings.items():
                 began = time.perf_counter()
                 training.advance(20)
