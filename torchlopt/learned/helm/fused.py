@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlopt._precision import check_supported
 from torchlopt._tree import Tree
 from torchlopt.learned.fused import FusedStep, Row
 from torchlopt.learned.guard import Guard
 from torchlopt.learned.helm.shapes import checked_matrix_shape
 from torchlopt.learned.kernels import Backend, backend_for, cpu
-from torchlopt.learned.kernels.operands import STORAGE
+from torchlopt.learned.kernels.operands import STORAGE, readable_gradient
 from torchlopt.learned.tensorwise import State
 
 MAX_HIDDEN_SIZE = 256
@@ -66,15 +65,7 @@ class FusedHelm(FusedStep):
 def _operand(row: Row, leading: torch.Size) -> tuple[bytes, Tensor, Tensor]:
     """A tensor's record, and the contiguous parameter and gradient that it points to."""
     param, grad, state, lr, weight_decay = row
-    if grad.shape != param.shape or not grad.is_cpu:
-        raise ValueError(
-            f"A gradient of shape {tuple(grad.shape)} on {grad.device} does not fit its parameter "
-            f"of shape {tuple(param.shape)} on {param.device}."
-        )
-    if grad.dtype not in STORAGE or grad.layout != torch.strided:
-        check_supported(grad)
-        grad = grad.float()
-    param, grad = param.contiguous(), grad.contiguous()
+    param, grad = param.contiguous(), readable_gradient(grad, param).contiguous()
     addresses, shapes = [param.data_ptr(), grad.data_ptr()], []
     for name in _STATE:
         value = state[name]

@@ -37,6 +37,19 @@ class Geometry(NamedTuple):
         return 0 if self.factoring == UNFACTORED else self.outer * self.middle * self.inner * (self.x + self.y)
 
 
+def readable_gradient(grad: Tensor, param: Tensor) -> Tensor:
+    """`grad` in a dtype that the kernels read. They trust addresses, so its shape and device are checked here."""
+    if grad.shape != param.shape or grad.device != param.device:
+        raise ValueError(
+            f"A gradient of shape {tuple(grad.shape)} on {grad.device} does not fit its parameter "
+            f"of shape {tuple(param.shape)} on {param.device}."
+        )
+    if grad.dtype in STORAGE and grad.layout == torch.strided:
+        return grad
+    check_supported(grad)
+    return grad.float()
+
+
 class Operand:
     """Contiguous views of everything that a step on one parameter touches, with all shapes checked.
 
@@ -82,15 +95,7 @@ class Operand:
             order = _memory_order(param)
         shapes = tuple([(name, value.shape) for name, value in state.items()])
         self.geometry, self.particles, names = _describe(features, particle_axes, param.shape, shapes, order, sliced)
-        device = param.device
-        if grad.shape != param.shape or grad.device != device:
-            raise ValueError(
-                f"A gradient of shape {tuple(grad.shape)} on {grad.device} does not fit its parameter "
-                f"of shape {tuple(param.shape)} on {device}."
-            )
-        if grad.dtype not in STORAGE or grad.layout != torch.strided:
-            check_supported(grad)
-            grad = grad.float()
+        device, grad = param.device, readable_gradient(grad, param)
         self._sharded, self.shared_sums = None, slice(0)
         if is_sharded(param):
             self._sharded, param, grad = param, local(param), local(grad)
