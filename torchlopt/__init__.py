@@ -1,6 +1,6 @@
 """K-FAC, learned optimizers and their meta-training for PyTorch."""
 
-from torchlopt import accumulate, kfac, learned, meta, tasks
+from torchlopt import _moved, accumulate, kfac, learned, meta, tasks
 from torchlopt.accumulate.drop_in import MultiSteps
 from torchlopt.kfac.drop_in import KFAC
 from torchlopt.learned.optimizer import LearnedOptimizer
@@ -41,3 +41,5 @@ __all__ = [
     "tasks",
     "warmup_cosine_decay_schedule",
 ]
+
+_moved.register_old_paths()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import randn
 from tests.kfac.forms import close
-from torchlopt._ranks import ALONE
+from torchlopt._distributed import ALONE
 from torchlopt.kfac.blocks.base import Decomposition
 from torchlopt.kfac.inversion import decompose
 from torchlopt.kfac.patches import Window, patch_moments, patches

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from torchlopt._checks import check_count, check_not_negative
+from torchlopt._distributed import Ranks, check_group, is_sharded, ranks_of
 from torchlopt._precision import check_supported, is_supported, no_autocast, widen
-from torchlopt._ranks import Ranks, check_group, is_sharded, ranks_of
 from torchlopt.accumulate import saving
 from torchlopt.accumulate.averages import check_accumulator_dtype
 from torchlopt.accumulate.skip import SkipRule, verdict_of
 from torchlopt.accumulate.window import Window
-from torchlopt.optim.base import loss_for_step, only_asks_for_state, run_closure
+from torchlopt.optim.base import loss_for_step, only_asks_for_state, run_closure, scalar_loss
 from torchlopt.optim.groups import members_of
-from torchlopt.optim.loss import scalar_loss
 
 
 class MultiSteps(torch.optim.Optimizer):

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlopt._ranks import Ranks, is_sharded
+from torchlopt._distributed import Ranks, is_sharded
 from torchlopt.accumulate.window import Window
-from torchlopt.optim.entries import restored
 from torchlopt.optim.groups import Member, check_group_sizes, check_is_state_dict, check_version, members_of
-from torchlopt.optim.layout import Entries, SplitState
+from torchlopt.optim.state import Entries, SplitState, restored
 
 FORMAT_VERSION = 1
 _KEY, _PREFIX = "multi_steps", "multi_steps/"

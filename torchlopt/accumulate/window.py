@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlopt._distributed import Ranks, is_sharded
 from torchlopt._precision import working_dtype
-from torchlopt._ranks import Ranks, is_sharded
 
 _EMPTY = {"mini_step": 0, "weight": 0.0, "loss": 0.0, "loss_weight": 0.0}
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchlopt._ranks import Ranks
+from torchlopt._distributed import Ranks
 from torchlopt.kfac.blocks.base import BlockState, Tensors
 from torchlopt.kfac.curvature import Curvature
 from torchlopt.kfac.quadratic import Linearisation, best_coefficients
 from torchlopt.kfac.settings import Settings
 from torchlopt.kfac.sums import Sums
-from torchlopt.optim.layout import Entries, SplitState
+from torchlopt.optim.state import Entries, SplitState
 
 
 def first_counters() -> Entries:

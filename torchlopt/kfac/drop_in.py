@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
 from torchlopt._checks import check_not_negative
+from torchlopt._distributed import ALONE, Ranks, several_processes
 from torchlopt._precision import no_autocast, widen
 from torchlopt._random import GlobalDraws, stream
-from torchlopt._ranks import ALONE, Ranks, several_processes
 from torchlopt.kfac import control, defaults
 from torchlopt.kfac.blocks import EKFAC
 from torchlopt.kfac.criteria import Objective
@@ -22,11 +22,9 @@ from torchlopt.kfac.plan import Plan
 from torchlopt.kfac.quadratic import twice_differentiable
 from torchlopt.kfac.sums import Sums
 from torchlopt.kfac.window import Window
-from torchlopt.optim.base import VersionedOptimizer, loss_for_step, only_asks_for_state, run_closure
-from torchlopt.optim.entries import restored
+from torchlopt.optim.base import VersionedOptimizer, is_scalar, loss_for_step, only_asks_for_state, run_closure
 from torchlopt.optim.groups import Member, check_settings, members_of
-from torchlopt.optim.layout import Entries, SplitState
-from torchlopt.optim.loss import is_scalar
+from torchlopt.optim.state import Entries, SplitState, restored
 from torchlopt.transform.base import apply_update_
 
 

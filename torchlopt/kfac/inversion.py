@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlopt._ranks import Ranks
+from torchlopt._distributed import Ranks
 from torchlopt.kfac.blocks.base import Decomposition
 
 _BATCH_ELEMENTS = 2**24

@@ -25,7 +25,7 @@ from torchlopt.kfac.recording import Recording
 from torchlopt.kfac.settings import Settings
 from torchlopt.kfac.sweep import Sweep
 from torchlopt.optim.groups import check_version
-from torchlopt.optim.layout import SplitState, difference
+from torchlopt.optim.state import SplitState, difference
 from torchlopt.transform.base import apply_update_, apply_updates
 
 FORMAT_VERSION = 1

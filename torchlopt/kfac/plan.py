@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
+from torchlopt._distributed import is_sharded
 from torchlopt._precision import check_supported, working_dtype
-from torchlopt._ranks import is_sharded
 from torchlopt.kfac.curvature import Curvature
 from torchlopt.kfac.modules import uses_in
 from torchlopt.kfac.settings import Settings
 from torchlopt.optim.groups import Member
-from torchlopt.optim.layout import Entries, difference
+from torchlopt.optim.state import Entries, difference
 
 
 class Plan:

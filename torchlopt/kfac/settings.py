@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchlopt._checks import check_count, check_finite, check_not_negative, check_positive
-from torchlopt._ranks import Ranks, check_group, ranks_of
+from torchlopt._distributed import Ranks, check_group, ranks_of
 from torchlopt.kfac.blocks import Block
 from torchlopt.kfac.layers import TAGS
 from torchlopt.kfac.probes import ESTIMATION_MODES

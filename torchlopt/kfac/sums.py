@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from torchlopt._ranks import Ranks
+from torchlopt._distributed import Ranks
 from torchlopt.kfac.blocks.base import INPUT, Block, Tensors, add_into
 from torchlopt.kfac.evidence import Evidence
 

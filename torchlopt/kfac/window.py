@@ -7,7 +7,7 @@ from torch import Tensor
 from torchlopt._precision import working_dtype
 from torchlopt.kfac.curvature import Curvature
 from torchlopt.kfac.sums import Sums
-from torchlopt.optim.layout import Entries, SplitState
+from torchlopt.optim.state import Entries, SplitState
 
 
 class Window:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlopt._distributed import is_sharded, local, ranks_of_rows
 from torchlopt._precision import no_autocast
-from torchlopt._ranks import is_sharded, local, ranks_of_rows
 from torchlopt._tree import Tree, flatten_quickly, tree_map
 from torchlopt.learned import kernels
 from torchlopt.learned.guard import Guard

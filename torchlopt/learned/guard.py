@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlopt._distributed import is_sharded
 from torchlopt._precision import widen
-from torchlopt._ranks import is_sharded
 
 # On a GPU each read of the count is a stall, so skipped steps are reported at most this many steps late.
 _STEPS_BETWEEN_READS = 100

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from torchlopt._ranks import several_processes
+from torchlopt._distributed import several_processes
 from torchlopt.learned import sharded
 from torchlopt.learned.files import check_values
 from torchlopt.learned.fused import FusedStep
@@ -20,7 +20,7 @@ from torchlopt.learned.layout import marked_groups
 from torchlopt.learned.rule import Rule, Theta, check_needs, check_theta, rule_name
 from torchlopt.optim.bridge import TransformOptimizer
 from torchlopt.optim.groups import Member
-from torchlopt.optim.layout import Entries, SplitState
+from torchlopt.optim.state import Entries, SplitState
 from torchlopt.transform.base import Transform, picklable
 
 # Values beyond these were most likely meant for AdamW.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchlopt._ranks import is_sharded
+from torchlopt._distributed import is_sharded
 from torchlopt._tree import Tree, tree_map
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.learned.tensorwise import TensorwiseRule

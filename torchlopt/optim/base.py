@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchlopt._precision import check_supported, is_supported
+from torchlopt._precision import check_supported, is_supported, widen
 from torchlopt.optim.groups import FORMAT_VERSION, Member, check_saved_groups, check_settings, members_of
-from torchlopt.optim.layout import Entries, SplitState
-from torchlopt.optim.loss import is_scalar, scalar_loss
+from torchlopt.optim.state import Entries, SplitState
 
 
 class VersionedOptimizer(torch.optim.Optimizer, ABC):
@@ -126,3 +126,18 @@ def run_closure(closure: Any) -> Any:
     """Call a step's closure, if there is one, with gradients enabled."""
     with torch.enable_grad():
         return None if closure is None else closure()
+
+
+def is_scalar(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+
+
+def scalar_loss(loss: Any) -> Tensor:
+    if not is_scalar(loss):
+        found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+        raise ValueError(f"loss must be one number, got {found}. Pass the mean over the batch.")
+    return (
+        widen(loss.detach()).reshape(()).clone()
+        if isinstance(loss, Tensor)
+        else torch.tensor(loss, dtype=torch.float64)
+    )

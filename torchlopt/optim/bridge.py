@@ -8,12 +8,20 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchlopt._checks import check_count
+from torchlopt._distributed import check_group, ranks_of
 from torchlopt._precision import check_supported, no_autocast, widen
-from torchlopt._ranks import check_group, ranks_of
 from torchlopt.optim.base import VersionedOptimizer, loss_for_step, only_asks_for_state, run_closure
-from torchlopt.optim.entries import moved, restored, state_difference, unaliased
 from torchlopt.optim.groups import Member, members_of
-from torchlopt.optim.layout import Entries, SplitState, StateLayout, difference
+from torchlopt.optim.state import (
+    Entries,
+    SplitState,
+    StateLayout,
+    difference,
+    moved,
+    restored,
+    state_difference,
+    unaliased,
+)
 from torchlopt.transform.base import Transform, apply_update_, check_transform
 
 

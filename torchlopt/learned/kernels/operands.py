@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlopt._distributed import is_sharded, local
 from torchlopt._precision import check_supported
-from torchlopt._ranks import is_sharded, local
 from torchlopt.learned.features import Accumulators, Features, Kind
 from torchlopt.learned.layout import axes_of_state
 from torchlopt.learned.rule import Shape

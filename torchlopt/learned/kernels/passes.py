@@ -8,7 +8,7 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
-from torchlopt._ranks import Ranks
+from torchlopt._distributed import Ranks
 from torchlopt.learned.features import DECAY_COUNT, Features
 from torchlopt.learned.kernels.operands import Operand
 from torchlopt.learned.network import NetworkShape

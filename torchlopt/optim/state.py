@@ -1,15 +1,18 @@
-"""Sorting a transform's state into what belongs to each parameter and what is shared.
+"""A transform's state as an optimizer keeps it: flat dicts, one for each parameter and one that is shared.
 
 A transform is handed its parameters as one flat dict. Wherever its state holds a dict with those same
 keys, as `tree_map` over the parameters gives, each entry belongs to that parameter. The rest is shared.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
+from torchlopt._distributed import local
 from torchlopt._tree import FlatDictSpec, Tree, TreeSpec, flatten_quickly, tree_flatten_named
+from torchlopt.optim.groups import Member
 
 Entries: TypeAlias = dict[str, Any]
 
@@ -86,3 +89,47 @@ def _form(value: Any) -> str:
 def _branch(prefix: str, subtree: Tree) -> _Branch:
     names, spec = tree_flatten_named(subtree)[0], flatten_quickly(subtree)[1]
     return _Branch(["/".join(filter(None, (prefix, name))) or "value" for name in names], spec)
+
+
+def state_difference(found: SplitState, expected: SplitState, members: dict[str, Member]) -> str | None:
+    for key, entries in found.own.items():
+        if problem := difference(entries, expected.own[key]):
+            return f"the state of {members[key].label} {problem}"
+    problem = difference(found.shared, expected.shared)
+    return problem and f"the shared state {problem}"
+
+
+def moved(entries: Entries, device: torch.device) -> Entries:
+    """Follow a model that moved to another device."""
+    return {
+        name: value.to(device) if isinstance(value, Tensor) and value.device != device else value
+        for name, value in entries.items()
+    }
+
+
+def copied(saved: Entries, fresh: Entries) -> Entries:
+    return {
+        name: torch.empty_like(like).copy_(saved[name]) if isinstance(like, Tensor) else saved[name]
+        for name, like in fresh.items()
+    }
+
+
+def restored(saved: SplitState, fresh: SplitState, members: dict[str, Member]) -> SplitState:
+    """A copy of `saved` with the dtypes and devices of `fresh`, whose names and shapes it must have."""
+    # Merely looking up `optimizer.state[p]` leaves an empty entry behind.
+    saved = SplitState(saved.shared or fresh.shared, {key: own or fresh.own[key] for key, own in saved.own.items()})
+    if problem := state_difference(saved, fresh, members):
+        raise ValueError(f"This state dict belongs to another model or rule: {problem}.")
+    return SplitState(
+        copied(saved.shared, fresh.shared), {key: copied(own, fresh.own[key]) for key, own in saved.own.items()}
+    )
+
+
+def unaliased(parts: SplitState, live: Iterable[Tensor]) -> SplitState:
+    """Copy state that is a view of a parameter or gradient. A rule may keep those, but the loop overwrites them."""
+    storages = {local(tensor).untyped_storage()._cdata for tensor in live}
+    for entries in (parts.shared, *parts.own.values()):
+        for name, value in entries.items():
+            if isinstance(value, Tensor) and local(value).untyped_storage()._cdata in storages:
+                entries[name] = value.clone()
+    return parts

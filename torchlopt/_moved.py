@@ -1,0 +1,32 @@
+"""Where modules and classes of earlier releases are now. A pickle names them by their old paths."""
+
+import importlib
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+# Old path: new path, both under torchlopt.
+MODULES = {
+    "_ranks": "_distributed",
+    "optim.loss": "optim.base",
+    "optim.layout": "optim.state",
+    "optim.entries": "optim.state",
+}
+# Old module and name: new module and name, for what was renamed or did not move with its module.
+NAMES: dict[str, str] = {}
+
+
+def register_old_paths() -> None:
+    """Make the old paths importable. One that is still in use also answers to the names that it has lost."""
+    for old in {*MODULES, *(name.rpartition(".")[0] for name in NAMES)}:
+        path = f"torchlopt.{old}"
+        vars(sys.modules.setdefault(path, ModuleType(path)))["__getattr__"] = partial(_find, old)
+
+
+def _find(old: str, name: str) -> Any:
+    module, _, new_name = NAMES.get(f"{old}.{name}", f"{MODULES.get(old, old)}.{name}").rpartition(".")
+    found = {} if name.startswith("__") else vars(importlib.import_module(f"torchlopt.{module}"))
+    if new_name not in found:
+        raise AttributeError(f"module 'torchlopt.{old}' has no attribute {name!r}")
+    return found[new_name]
