@@ -2,7 +2,7 @@
 
 from torchlopt import _moved, accumulate, kfac, learned, meta, tasks
 from torchlopt.accumulate.drop_in import MultiSteps
-from torchlopt.kfac.drop_in import KFAC
+from torchlopt.kfac.optimizer import KFAC
 from torchlopt.learned.optimizer import LearnedOptimizer
 from torchlopt.optim import TransformOptimizer
 from torchlopt.transform import (

@@ -10,8 +10,8 @@ from tests.helpers import randn
 from tests.kfac.forms import close
 from torchlopt._distributed import ALONE
 from torchlopt.kfac.blocks.base import Decomposition
-from torchlopt.kfac.inversion import decompose
-from torchlopt.kfac.patches import Window, patch_moments, patches
+from torchlopt.kfac.capture.patches import Window, patch_moments, patches
+from torchlopt.kfac.curvature.inversion import decompose
 from torchlopt.linalg import gram, product
 
 

@@ -1,10 +1,8 @@
 """K-FAC: the stateless optimizer, its blocks, and the functions that declare losses and layers."""
 
 from torchlopt.kfac.blocks import EKFAC, Diagonal, Full, Kronecker, KroneckerReduce
-from torchlopt.kfac.losses import Loss
-from torchlopt.kfac.modules import register_layer_type
-from torchlopt.kfac.optimizer import Optimizer
-from torchlopt.kfac.tags import (
+from torchlopt.kfac.capture.modules import register_layer_type
+from torchlopt.kfac.capture.tags import (
     register_conv,
     register_dense,
     register_embedding,
@@ -14,6 +12,8 @@ from torchlopt.kfac.tags import (
     register_softmax_cross_entropy_loss,
     register_squared_error_loss,
 )
+from torchlopt.kfac.functional import Optimizer
+from torchlopt.kfac.losses.base import Loss
 
 __all__ = [
     "EKFAC",

@@ -11,15 +11,15 @@ from torch import Generator, Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
+from torchlopt.kfac.adaptive import Linearisation
 from torchlopt.kfac.blocks import Block
-from torchlopt.kfac.criteria import Declaration, Declared, Objective
-from torchlopt.kfac.graph import forget
-from torchlopt.kfac.losses import Loss
-from torchlopt.kfac.probes import Terms
-from torchlopt.kfac.quadratic import Linearisation
-from torchlopt.kfac.recording import Recording
-from torchlopt.kfac.sums import Sums
-from torchlopt.kfac.sweep import Sweep
+from torchlopt.kfac.capture.graph import forget
+from torchlopt.kfac.capture.recording import Recording
+from torchlopt.kfac.curvature.estimator import Sweep
+from torchlopt.kfac.curvature.sums import Sums
+from torchlopt.kfac.losses.base import Loss
+from torchlopt.kfac.losses.criteria import Declaration, Declared, Objective
+from torchlopt.kfac.losses.probes import Terms
 
 # Our own backward passes reach the hooks on the outputs too, also those of another optimizer on the same model.
 _probing: list[None] = []

@@ -1,334 +1,375 @@
-"""`kfac.Optimizer`: K-FAC as a function of parameters, state and a batch."""
+"""`KFAC`: K-FAC as a `torch.optim.Optimizer`."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
-from torch import Generator, Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import ParamsT
 
-from torchlopt._checks import check_count, check_finite, check_not_negative
-from torchlopt._precision import check_supported, no_autocast, widen
-from torchlopt._random import GlobalDraws, copy_of, draw_seed, stream
-from torchlopt._tree import Tree, tree_flatten_named, tree_leaves, tree_map
-from torchlopt.kfac import control
-from torchlopt.kfac.control import Rates
-from torchlopt.kfac.curvature import Curvature
-from torchlopt.kfac.graph import find_upstream
-from torchlopt.kfac.losses import Loss, describe
-from torchlopt.kfac.probes import Terms
-from torchlopt.kfac.quadratic import Linearisation, twice_differentiable
-from torchlopt.kfac.recording import Recording
-from torchlopt.kfac.settings import Settings
-from torchlopt.kfac.sweep import Sweep
-from torchlopt.optim.groups import check_version
-from torchlopt.optim.state import SplitState, difference
-from torchlopt.transform.base import apply_update_, apply_updates
-
-FORMAT_VERSION = 1
-
-
-class _Result(NamedTuple):
-    loss: Tensor
-    func_state: Tree
-    aux: Tree
+from torchlopt._checks import check_not_negative
+from torchlopt._distributed import ALONE, Ranks, several_processes
+from torchlopt._precision import no_autocast, widen
+from torchlopt._random import GlobalDraws, stream
+from torchlopt.kfac import settings as defaults
+from torchlopt.kfac import step as control
+from torchlopt.kfac.adaptive import twice_differentiable
+from torchlopt.kfac.blocks import EKFAC
+from torchlopt.kfac.curvature.sums import Sums
+from torchlopt.kfac.curvature.window import Window
+from torchlopt.kfac.hooks import Passes, Request, Watcher
+from torchlopt.kfac.losses.criteria import Objective
+from torchlopt.kfac.plan import Plan
+from torchlopt.optim.base import VersionedOptimizer, is_scalar, loss_for_step, only_asks_for_state, run_closure
+from torchlopt.optim.groups import Member, check_settings, members_of
+from torchlopt.optim.state import Entries, SplitState, restored
+from torchlopt.transform.base import apply_update_
 
 
-@dataclass(eq=False)
-class Optimizer(Settings):
-    """K-FAC (Martens and Grosse 2015) for a loss function over a pytree of parameters.
+class KFAC(VersionedOptimizer):
+    """Train `model` with K-FAC in an ordinary PyTorch loop: `loss.backward(); optimizer.step()`.
 
-        p = inverse(curvature + damping + l2_reg) @ gradient
-        velocity <- momentum * velocity - learning_rate * p
+        p = inverse(curvature + damping + weight_decay) @ (gradient + weight_decay * params)
+        velocity <- momentum * velocity - lr * p
         params <- params + velocity
 
-    Layers are found by watching `loss_fn` call `F.linear`, `F.conv2d` and their kin on the parameters. The learning
-    rate, momentum and damping each come from exactly one source: an argument of `step`, a schedule, or adaptation.
+    Two hooks on the model measure the curvature during your backward pass, so the loop must call `model(...)`.
+    A step whose gradient or curvature is not finite is skipped, with a warning.
 
     Args:
-        loss_fn: `loss_fn(params, func_state, rng, batch)`, less the parts that are off. It registers its losses, and
-            returns `loss`, `(loss, aux)`, `(loss, func_state)` or `(loss, (func_state, aux))`.
-        l2_reg: Says that the loss already holds `l2_reg / 2 * sum(params**2)`. It enters only the curvature.
-        value_func_has_aux, value_func_has_state, value_func_has_rng: Turn on those parts of `loss_fn`.
-        learning_rate_schedule, momentum_schedule, damping_schedule: Functions of the step, which starts at 0.
-        batch_process_func: Applied to every batch first.
-        donate_parameters, donate_optimizer_state: Allow `step` to overwrite those inputs.
-        min_damping, max_damping: Limits on the damping, whatever its source.
-        norm_constraint: A cap on `learning_rate**2 * p @ gradient`.
-        num_burnin_steps: Batches that feed the curvature before the first step.
-        estimation_mode: How the curvature is probed.
-        curvature_ema: The decay of the moving averages, per curvature update.
-        curvature_update_period, inverse_update_period: Steps between curvature updates, and between inversions.
-        use_exact_inverses: Diagonalise the factors, in place of splitting the damping between them.
-        max_factor_size: A factor of more features keeps only its diagonal.
-        register_only_generic: Recognise no layers. Tags by hand still count.
-        layer_tag_to_block_cls: Block classes by tag, laid over the defaults.
-        patterns_to_skip: Tags, or globs over parameter names, that are left generic.
-        use_adaptive_learning_rate, use_adaptive_momentum: Choose them at each step by the exact quadratic model.
-        use_adaptive_damping, initial_damping: Steer the damping by how well that model foretells the loss.
-        damping_adaptation_interval: Steps between changes of the damping.
-        damping_adaptation_decay: Per step. A change is by this factor to the power of the interval.
-        damping_lower_threshold, damping_upper_threshold: Below and above these shares of the foretold gain, the
-            damping rises and falls.
-        multi_device, process_group: Average over the processes of `torch.distributed`.
-        seed: With the step and the rank, it fixes the random probes.
+        model: The module whose output the loss reads.
+        lr: By default 0.1. With `use_adaptive_learning_rate` it multiplies the chosen step, and is 1 by default.
+        damping: By default in proportion to the loss's scale, and then None in the groups until the first step.
+        loss: "cross_entropy", "binary_cross_entropy" or "mse"; or the criterion module that the loop calls; or a list
+            of those for a tuple of outputs; or a function of the output that calls `kfac.register_*_loss`.
+        momentum: By default 0.8.
+        weight_decay: The coefficient of an L2 penalty, which the optimizer adds.
+        reduction: How a named loss is reduced: "mean", "sum", or "batchmean" for a sum divided by the batch size.
+        params: Parameters or param groups. By default all of the model's.
+        class_dim: The axis of the classes, for "cross_entropy".
+        output_fn: Picks the loss's input from the model's output. By default that is the output, or its `.logits`.
+        grad_scaler: Your GradScaler. Only `fisher_empirical` with a named loss needs it.
+        norm_constraint: A cap on `lr**2 * p @ gradient`. "auto" follows `lr` and the loss's scale; None is off.
+        multi_device: Average over processes. By default, over those of a DistributedDataParallel around the model.
+        **settings: The other arguments of `kfac.Optimizer` that do not concern `loss_fn`, schedules or donation.
+            There is no burn-in by default, and with neither period given both grow as training goes on.
     """
 
-    loss_fn: Callable[..., Any]
-    l2_reg: float
-    _: KW_ONLY
-    value_func_has_aux: bool = False
-    value_func_has_state: bool = False
-    value_func_has_rng: bool = False
-    learning_rate_schedule: Callable[[int], Any] | None = None
-    momentum_schedule: Callable[[int], Any] | None = None
-    damping_schedule: Callable[[int], Any] | None = None
-    batch_process_func: Callable[[Any], Any] | None = None
-    donate_parameters: bool = False
-    donate_optimizer_state: bool = False
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float | Tensor | None = None,
+        damping: float | None = None,
+        loss: Any = "cross_entropy",
+        momentum: float | None = None,
+        weight_decay: float = 0.0,
+        reduction: str = "mean",
+        *,
+        params: ParamsT | None = None,
+        class_dim: int = -1,
+        output_fn: Callable[[Any], Any] | None = None,
+        grad_scaler: Any = None,
+        norm_constraint: float | Literal["auto"] | None = "auto",
+        multi_device: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"KFAC needs the model itself, to see its layers, and got a {type(model).__name__}. "
+                "Write KFAC(model), and pass param groups as params=."
+            )
+        self._settings, rates = defaults.resolve(lr, damping, momentum, norm_constraint, multi_device, settings)
+        self._model = model.module if isinstance(model, DistributedDataParallel) else model
+        empirical = self._settings.estimation_mode == "fisher_empirical"
+        self._objective = Objective(loss, reduction, class_dim, output_fn, grad_scaler, empirical)
+        if rates["damping"] is None and self._objective.is_one_mean:
+            rates["damping"] = defaults.DAMPING
+        # What the last step reports, and under MultiSteps the open "window" and the wrapper's "ranks".
+        self.stats: dict[str, Any] = {}
+        self._wrapper: dict[str, Any] = {}
+        super().__init__(
+            model.parameters() if params is None else params, rates | {"weight_decay": weight_decay}, "kfac"
+        )
+        self._watcher = Watcher(self._model, self._objective, self._request)
+        try:
+            self._plan()
+        except Exception:
+            self.remove_hooks()
+            raise
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_not_negative("l2_reg", self.l2_reg)
-        for name in ("learning_rate", "momentum", "damping"):
-            if getattr(self, f"{name}_schedule") is not None and getattr(self, f"use_adaptive_{name}"):
-                raise ValueError(f"{name}_schedule and use_adaptive_{name} both set the {name}. Drop one.")
-        self._curvature: Curvature | None = None
-
-    def init(self, params: Tree, batch: Any, func_state: Tree = None, rng: Generator | None = None) -> dict[str, Any]:
-        """Run `loss_fn` once to find the blocks, and return the first state: a dict of tensors and numbers."""
-        curvature = self._find_blocks(params, self._processed(batch), func_state, rng)
-        shared = control.first_counters() | {"damping": self.initial_damping}
-        return _packed(SplitState(shared, curvature.init(_named(params))))
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped for a gradient or curvature that was not finite."""
+        return self._counters()["skipped_steps"]
 
     def summary(self) -> str:
         """A table of each parameter's block and its memory."""
-        if self._curvature is None:
-            raise RuntimeError("The blocks are not known yet. Call init first.")
-        return self._curvature.summary()
+        return self._plan().curvature.summary(self._watcher.unseen)
 
-    def step(
-        self,
-        params: Tree,
-        state: Mapping[str, Any],
-        batch: Any = None,
-        *,
-        data_iterator: Iterator[Any] | None = None,
-        rng: Generator | None = None,
-        func_state: Tree = None,
-        learning_rate: Tensor | float | None = None,
-        momentum: Tensor | float | None = None,
-        damping: Tensor | float | None = None,
-        batch_size: int | None = None,
-        global_step_int: int | None = None,
-    ) -> tuple[Any, ...]:
-        """Return `(params, state, stats)`, or with function state `(params, state, func_state, stats)`.
+    def remove_hooks(self) -> None:
+        """Leave the model as it was. The optimizer can take no further step."""
+        self._watcher.take()
+        self._watcher.remove()
 
-        A batch whose gradient or curvature is not finite changes nothing but `state["skipped_steps"]`.
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients. The curvature that came with them is dropped at the next backward pass."""
+        super().zero_grad(set_to_none)
+        self._watcher.passes.abandoned = True
+
+    def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:
+        """Take one step, and fill `stats`.
 
         Args:
-            batch, data_iterator: Exactly one. Burn-in takes its batches from the iterator, or else the first calls.
-            rng: Replaces the private generator, for `loss_fn` and for the probes.
-            batch_size: What the registered losses are divided by. By default the length of the batch's first tensor.
-            global_step_int: Stands in for the state's step, in the schedules and periods.
+            closure: Clears the gradients, runs forward and backward, and returns the loss. The adaptive modes need
+                one. Adaptive damping calls it a second time now and then; otherwise it is called once.
+            loss: Only reported.
         """
-        if (batch is None) == (data_iterator is None):
-            raise ValueError("Pass exactly one of batch and data_iterator.")
-        current = _unpacked(state)
-        if global_step_int is not None:
-            check_count("global_step_int", global_step_int, minimum=0)
-            current.shared["step"] = global_step_int
-        rates = self._rates(current.shared, learning_rate=learning_rate, momentum=momentum, damping=damping)
-        while True:
-            data = self._processed(batch if data_iterator is None else _next_batch(data_iterator))
-            params, current, func_state, stats = self._step(params, current, data, func_state, rng, rates, batch_size)
-            if data_iterator is None or not stats["burnin"] or stats["skipped"]:
-                return params, _packed(current), *[func_state] * self.value_func_has_state, stats
-
-    def _step(
-        self,
-        params: Tree,
-        state: SplitState,
-        batch: Any,
-        func_state: Tree,
-        rng: Any,
-        rates: Rates,
-        batch_size: int | None,
-    ) -> tuple[Tree, SplitState, Tree, dict[str, Any]]:
-        curvature = self._curvature or self._find_blocks(params, batch, func_state, rng)
-        named, ranks = _named(params), self._ranks()
-        _check_fit(curvature, named, state)
-        batch_size = _batch_size(batch) if batch_size is None else batch_size
-        check_count("batch_size", batch_size)
-        device = next(iter(named.values())).device
-        labels = self.seed, control.updates_so_far(state.shared), ranks.rank
-        key = stream(*labels, "loss", device=device) if rng is None else rng
-        same_key, same_draws = copy_of(key), GlobalDraws(device)
-        leaves, result, losses = self._record(params, batch, func_state, key)
-        terms = [Terms.of(loss, 1 / batch_size, get_gradient_edge(loss.outputs)) for loss in losses]
-        sums = None
-        if self._curvature_due(state.shared):
-            probes = stream(*labels if rng is None else (draw_seed(rng), ranks.rank), 0, device=device)
-            sweep = Sweep(self, curvature.blocks, leaves, self.estimation_mode, probes)
-            sweep.add(terms, batch_size)
-            sums = sweep.finish()
-        linear = [(Linearisation(terms, leaves, self.estimation_mode), 1.0)] if self._adapts_step else []
-        found = torch.autograd.grad(result.loss, list(leaves.values()), allow_unused=True)
-        with no_autocast(device):
-            grads = {name: widen(grad) for name, grad in zip(leaves, found, strict=True) if grad is not None}
-            likes = {name: entries["velocity"] for name, entries in state.own.items()}
-            if sums is not None:
-                sums.join_ranks(ranks, curvature.blocks, likes)
-            state, changes, stats = control.Step(
-                settings=self,
-                curvature=curvature,
-                ranks=ranks,
-                rates=dict.fromkeys(named, rates),
-                grads=control.mean_gradients(ranks, grads, likes),
-                sums=sums,
-                loss=ranks.mean([result.loss.item()], device)[0],
-                norm_constraint=self.norm_constraint,
-                linearisations=linear,
-            ).take(state)
-        params = _replaced(params, self._moved(named, changes))
-        if control.adapts_damping(self, stats):
-            with torch.no_grad(), same_draws.repeated():
-                new_loss = self._call(params, batch, func_state, same_key).loss.item()
-            state.shared["damping"] = control.adapt_damping(self, stats, ranks.mean([new_loss], device)[0])
-        stats = control.published(stats) | ({"aux": _detached(result.aux)} if self.value_func_has_aux else {})
-        return params, state, func_state if stats["skipped"] else _detached(result.func_state), stats
-
-    @torch.no_grad()
-    def _moved(self, named: dict[str, Tensor], changes: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self.donate_parameters:
-            return named | apply_updates({name: named[name] for name in changes}, changes)
-        for name, change in changes.items():
-            apply_update_(named[name], change, 1.0, 0.0)
-        return named
-
-    def _rates(self, shared: Mapping[str, Any], **given: Any) -> Rates:
-        adapted: dict[str, Any] = {
-            "learning_rate": 1.0,
-            "momentum": 0.0,
-            "damping": shared["damping"] or self.initial_damping,
-        }
-        values = {}
-        for name, value in given.items():
-            schedule, adapts = getattr(self, f"{name}_schedule"), getattr(self, f"use_adaptive_{name}")
-            if (sources := (value is not None) + (schedule is not None) + adapts) != 1:
+        draws = GlobalDraws(next(self._model.parameters()).device) if self._settings.use_adaptive_damping else None
+        with twice_differentiable() if self._settings._adapts_step else nullcontext():
+            earlier = self._watcher.passes if self._watcher.passes.count else None
+            result = run_closure(closure)
+            if closure is not None and self._settings._adapts and self._watcher.passes is earlier:
                 raise ValueError(
-                    f"The {name} has {'no source' if sources == 0 else 'two sources'}. Give exactly one of "
-                    f"step(..., {name}=), {name}_schedule and use_adaptive_{name}."
+                    "K-FAC's adaptive modes need the whole batch in the closure, and these gradients began before it. "
+                    "Clear them in the closure, and accumulate inside it or not at all."
                 )
-            value = adapted[name] if adapts else schedule(shared["step"]) if value is None else value
-            value = value.item() if isinstance(value, Tensor) else value
-            (check_finite if name == "momentum" else check_not_negative)(name, value)
-            values[name] = float(value)
-        return Rates(values["learning_rate"], values["momentum"], self._clamped(values["damping"]), self.l2_reg)
+            self._step(closure, result, loss, draws)
+        return result
 
-    def _processed(self, batch: Any) -> Any:
-        return batch if self.batch_process_func is None else self.batch_process_func(batch)
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_settings", "_model", "_objective", "_wrapper", "stats")}
+        return {**super().__getstate__(), **own}
 
-    def _call(self, params: Tree, batch: Any, func_state: Tree, rng: Generator) -> _Result:
-        if func_state is not None and not self.value_func_has_state:
-            raise ValueError("func_state was given, and loss_fn takes none. Pass value_func_has_state=True.")
-        # BatchNorm writes to its buffers.
-        func_state = tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, func_state)
-        has_state, has_aux = self.value_func_has_state, self.value_func_has_aux
-        loss = self.loss_fn(params, *[func_state] * has_state, *[rng] * self.value_func_has_rng, batch)
-        rest = aux = None
-        if has_state or has_aux:
-            loss, rest = _pair(loss, "(loss, func_state)" if not has_aux else "(loss, aux)" if not has_state else "")
-            rest, aux = _pair(rest, "") if has_state and has_aux else (rest, rest)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_model" in state:
+            self._watcher = Watcher(self._model, self._objective, self._request)
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        check_settings(group, ("lr", "momentum", "weight_decay"))
+        if group["damping"] is not None:
+            check_not_negative("damping", group["damping"])
+
+    def _counters(self) -> Entries:
+        return self._shared_state() or control.first_counters() | {"loss_scale": 0.0}
+
+    def _plan(self) -> Plan:
+        members = self._tracked(members_of(self.param_groups))
+        plan = self._cache.get("plan")
+        if plan is None or not plan.is_for(members):
+            if plan is not None:
+                # Sums are kept by the position of their block.
+                self._forget_run()
+            plan = self._cache["plan"] = Plan(self._model, members, self._settings)
+        return plan
+
+    def _request(self) -> Request | None:
+        counters, settings = self._counters(), self._settings
+        measures = settings._curvature_due(counters)
+        if not (measures or settings._adapts_step) or not (plan := self._plan()).params:
+            return None
+        earlier = self._wrapper["window"].count if self._wrapper else 0
+        rank = torch.distributed.get_rank() if settings.multi_device is not False and several_processes() else 0
+        labels, device = (
+            (settings.seed, control.updates_so_far(counters), rank),
+            next(iter(plan.params.values())).device,
+        )
+        return Request(
+            plan.params,
+            plan.curvature.blocks if measures else [],
+            settings.estimation_mode,
+            lambda number: stream(*labels, earlier + number, device=device),
+            settings._adapts_step,
+            is_first=not counters["loss_scale"],
+        )
+
+    def _ranks(self) -> tuple[Ranks, bool]:
+        """The processes to average over, and whether their gradients are averaged already."""
+        settings, groups = self._settings, self._watcher.ddp_groups
+        if settings.multi_device is not None:
+            return settings._ranks(), bool(groups or self._wrapper)
+        if self._wrapper:
+            return self._wrapper["ranks"](), True
+        if groups or not several_processes():
+            return Ranks(groups[0]) if groups else ALONE, True
+        raise RuntimeError(
+            "KFAC runs in one of several processes, and the model is not inside DistributedDataParallel. "
+            "Pass multi_device=True to average gradients and curvature over them, or False to train alone."
+        )
+
+    # Under torch.compile the step runs eagerly, as it branches on counters and reads values.
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def _step(self, closure: Any, result: Any, given_loss: Tensor | float | None, draws: GlobalDraws | None) -> None:
+        members, settings = members_of(self.param_groups), self._settings
+        grads, plan = self._gradients(members), self._plan()
+        state = SplitState(self._counters(), plan.completed(self.state))
+        if grads and only_asks_for_state(self, grads.values()) and not self._watcher.has_measured:
+            self._store(state, members)
+            return
+        if not grads and not several_processes():
+            return
+        self._check_step(closure, result)
+        loss = loss_for_step(result if draws else given_loss, self._observed, result)
+        ranks, averaged = self._ranks()
+        device = next(iter(plan.params.values())).device
+        likes = {key: entries["velocity"] for key, entries in state.own.items()}
+        with no_autocast(device):
+            grads = control.mean_gradients(ALONE if averaged else ranks, {k: widen(g) for k, g in grads.items()}, likes)
+            if not grads:
+                return
+            passes = self._watcher.take()
+            total = 1.0 if self._objective.adds_up else passes.sums.weight
+            sums = self._sums(passes, plan, ranks, likes) if settings._curvature_due(state.shared) else None
+            if sums is not None and not state.shared["loss_scale"] and sums.are_finite():
+                state = state._replace(shared=state.shared | {"loss_scale": sums.loss_scale})
+            scale = state.shared["loss_scale"] or 1.0
+            rates = {key: self._rates(members[key].group, scale) for key in plan.params}
+            for key in grads:
+                if rates[key].l2_reg:
+                    grads[key] = grads[key].add(plan.params[key], alpha=rates[key].l2_reg)
+            state, changes, stats = control.Step(
+                settings=settings,
+                curvature=plan.curvature,
+                ranks=ranks,
+                rates=rates,
+                grads=grads,
+                sums=sums,
+                loss=self._objective_value(loss, ranks, plan, rates),
+                norm_constraint=settings.constraint_at(scale, max(own.learning_rate for own in rates.values())),
+                linearisations=[(found, weight / total) for found, weight in passes.linearisations],
+            ).take(state)
+            for key, change in changes.items():
+                if rates[key].learning_rate:
+                    apply_update_(plan.params[key], change, 1.0, 0.0)
+                else:
+                    change.zero_()
+        self._store(state, members)
+        plan.has_stepped = True
+        self._observed.clear()
+        for group in self.param_groups:
+            if group["damping"] is None and state.shared["loss_scale"]:
+                group["damping"] = defaults.DAMPING * scale
+        if draws is not None and control.adapts_damping(settings, stats):
+            new_loss = self._objective_value(self._evaluated_again(closure, draws, plan), ranks, plan, rates)
+            damping = control.adapt_damping(settings, stats, new_loss)
+            for group in self.param_groups:
+                group["damping"] = damping
+        self.stats.update(control.published(stats))
+        if sums is not None and not stats["skipped"]:
+            plan.warn_of_blind_spots(state.own, grads, self._watcher.unseen)
+
+    def _check_step(self, closure: Any, result: Any) -> None:
+        settings = self._settings
+        if not self._watcher.remove.alive:
+            raise RuntimeError("This KFAC's hooks were removed, so it cannot step. Build a new one.")
+        if not settings._adapts:
+            return
+        if closure is None or (settings.use_adaptive_damping and not is_scalar(result)):
             raise ValueError(
-                f"loss_fn must give a scalar tensor as the loss, got {describe(loss)}. "
-                "If it returns more, pass value_func_has_aux=True or value_func_has_state=True."
+                "K-FAC's adaptive modes need step(closure), where the closure clears the gradients, runs forward and "
+                "backward, and returns the loss. If your loop cannot give one, pass lr, momentum and damping."
             )
-        return _Result(loss, rest if has_state else None, aux)
+        if len({(float(group["lr"]), group["momentum"], group["damping"]) for group in self.param_groups}) > 1:
+            raise ValueError("K-FAC's adaptive modes need one lr, momentum and damping. Give all groups the same.")
+        if settings._adapts_step and not self._watcher.passes.linearisations:
+            raise self._saw_nothing()
 
-    def _record(
-        self, params: Tree, batch: Any, func_state: Tree, rng: Generator
-    ) -> tuple[dict[str, Tensor], _Result, list[Loss]]:
-        leaves = {name: param.detach().requires_grad_() for name, param in _named(params).items()}
-        differentiable = twice_differentiable() if self._adapts_step else nullcontext()
-        with torch.enable_grad(), differentiable, Recording(self, leaves) as recording:
-            result = self._call(_replaced(params, leaves), batch, func_state, rng)
-        if not recording.losses or not all(loss.outputs.requires_grad for loss in recording.losses):
-            raise ValueError(
-                "loss_fn must register a loss on outputs that depend on the parameters. Call, for example, "
-                "kfac.register_softmax_cross_entropy_loss(logits, labels) inside it."
-            )
-        return leaves, result, recording.losses
+    def _saw_nothing(self) -> RuntimeError:
+        return RuntimeError(
+            "The parameters have gradients, but K-FAC saw no backward pass through the model's output. Call the module "
+            "that you gave to KFAC as model(x), not model.forward(x) or its parts; compute the loss from its output "
+            "or with the criterion that you gave; and build KFAC before a compiled model's first call."
+        )
 
-    def _find_blocks(self, params: Tree, batch: Any, func_state: Tree, rng: Generator | None) -> Curvature:
-        device = next(iter(_named(params).values())).device
-        with GlobalDraws(device).repeated():
-            key = stream(self.seed, device=device) if rng is None else copy_of(rng)
-            leaves, _, losses = self._record(params, batch, func_state, key)
-        upstream = find_upstream(self, [get_gradient_edge(loss.outputs) for loss in losses])
-        uses = [call.use for _, calls in upstream.calls for call in calls]
-        self._curvature = Curvature(leaves, {name: name for name in leaves}, uses, self)
-        return self._curvature
+    def _sums(self, passes: Passes, plan: Plan, ranks: Ranks, likes: Mapping[str, Tensor]) -> Sums:
+        """The curvature of the loss whose gradient this step takes."""
+        window = self._wrapper.get("window")
+        sums = self._as_one_batch(passes) if window is None else window.sums
+        sums.join_ranks(ranks, plan.curvature.blocks, likes)
+        if window is not None:
+            sums.scale(window.factor)
+        if not sums.weight and not self._watcher.has_measured:
+            raise self._saw_nothing()
+        return sums
 
+    def _as_one_batch(self, passes: Passes, weight: float = 1.0) -> Sums:
+        passes.sums.scale(passes.count if self._objective.adds_up else 1)
+        passes.sums.weight = weight * bool(passes.count)
+        return passes.sums
 
-def _check_fit(curvature: Curvature, named: Mapping[str, Tensor], state: SplitState) -> None:
-    if problem := difference(named, {name: entries["velocity"] for name, entries in curvature.layout.items()}):
-        raise ValueError(f"params {problem}. Call init again for another model.")
-    for name, entries in curvature.layout.items():
-        if problem := difference(state.own.get(name, {}), entries):
-            raise ValueError(f"This state is of another model or other blocks: that of {name!r} {problem}.")
+    def _rates(self, group: Mapping[str, Any], loss_scale: float) -> control.Rates:
+        damping = defaults.DAMPING * loss_scale if group["damping"] is None else float(group["damping"])
+        return control.Rates(
+            float(group["lr"]), float(group["momentum"]), self._settings._clamped(damping), float(group["weight_decay"])
+        )
 
+    def _objective_value(self, loss: Any, ranks: Ranks, plan: Plan, rates: Mapping[str, control.Rates]) -> float:
+        """The loss with its penalty: this rank's, unless it steers the damping."""
+        if loss is None:
+            return math.nan
+        ranks = ranks if self._settings.use_adaptive_damping else ALONE
+        decayed = {key: widen(param) for key, param in plan.params.items() if rates[key].l2_reg}
+        penalty = sum(rates[key].l2_reg / 2 * param.norm().square() for key, param in decayed.items())
+        return ranks.mean([float(loss)], next(iter(plan.params.values())).device)[0] + float(penalty)
 
-def _named(params: Tree) -> dict[str, Tensor]:
-    names, leaves, _ = tree_flatten_named(params)
-    if not leaves or len(set(names)) != len(names):
-        raise ValueError(f"params must hold tensors whose paths differ, got the paths {names}.")
-    for name, leaf in zip(names, leaves, strict=True):
-        if not isinstance(leaf, Tensor):
-            raise TypeError(f"params must be a pytree of tensors, and {name!r} is {describe(leaf)}.")
-        check_supported(leaf, f"The parameter {name!r}")
-    return dict(zip(names, leaves, strict=True))
+    def _evaluated_again(self, closure: Any, draws: GlobalDraws, plan: Plan) -> Any:
+        """The closure's loss with the random draws that it had. Gradients and buffers are left as they were."""
+        grads = [(param, param.grad) for param in plan.params.values()]
+        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        try:
+            for param, _ in grads:
+                param.grad = None
+            with self._watcher.paused(), draws.repeated():
+                return run_closure(closure)
+        finally:
+            for param, grad in grads:
+                param.grad = grad
+            for buffer, value in buffers:
+                buffer.copy_(value)
 
+    def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
+        plan = Plan(self._model, members, self._settings)
+        fresh = SplitState(control.first_counters() | {"loss_scale": 0.0}, plan.curvature.init(plan.params))
+        return restored(saved, fresh, members)
 
-def _replaced(params: Tree, named: Mapping[str, Tensor]) -> Tree:
-    leaves = iter(named.values())
-    return tree_map(lambda _: next(leaves), params)
+    def _forget_run(self) -> None:
+        super()._forget_run()
+        self._watcher.take()
+        self._watcher.unseen.clear()
+        if self._wrapper:
+            self._wrapper["window"] = Window()
 
+    # MultiSteps calls the rest.
 
-def _packed(state: SplitState) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, **state.shared, "params": state.own}
+    def _start_windows(self, ranks: Callable[[], Ranks]) -> None:
+        if self._settings._adapts:
+            problem = "K-FAC's adaptive modes need the whole batch in one closure"
+        elif any(isinstance(block, EKFAC) for block in self._plan().curvature.blocks):
+            problem = "EKFAC keeps activations until its step, and a window could not be saved with those"
+        else:
+            self._wrapper.update(window=Window(), ranks=ranks)
+            return
+        raise ValueError(f"{problem}. Drop MultiSteps, and call backward() for each micro-batch before one step.")
 
+    def _end_micro_batch(self, weight: float) -> None:
+        passes, window = self._watcher.take(), self._wrapper["window"]
+        if weight:
+            window.count += passes.count
+            window.sums.absorb(self._as_one_batch(passes, weight))
 
-def _unpacked(state: Any) -> SplitState:
-    if not isinstance(state, Mapping) or "format_version" not in state:
-        raise ValueError(f"state must be what init or step returned, got {describe(state)}.")
-    check_version(state["format_version"], FORMAT_VERSION)
-    return SplitState({name: state[name] for name in (*control.first_counters(), "damping")}, state["params"])
+    def _close_window(self, factor: float) -> None:
+        self._wrapper["window"].factor = factor
 
+    def _clear_window(self) -> None:
+        self._wrapper["window"] = Window()
 
-def _pair(value: Any, form: str) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"loss_fn must return {form or '(loss, (func_state, aux))'}, and gave {describe(value)}.")
-    return value[0], value[1]
+    def _saved_window(self) -> SplitState:
+        plan = self._plan()
+        return self._wrapper["window"].saved(plan.curvature, plan.params)
 
-
-def _detached(tree: Tree) -> Tree:
-    return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, tree)
-
-
-def _batch_size(batch: Any) -> int:
-    first = next((leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)), None)
-    if first is None or first.ndim == 0:
-        raise ValueError("The batch's size cannot be read from its first tensor. Pass batch_size=.")
-    return len(first)
-
-
-def _next_batch(data_iterator: Iterator[Any]) -> Any:
-    batch = next(data_iterator, math.nan)
-    if batch is math.nan:
-        raise ValueError("data_iterator ran out. The first step takes num_burnin_steps + 1 batches, the others one.")
-    return batch
+    def _load_window(self, saved: SplitState) -> None:
+        self._wrapper["window"] = Window.loaded(self._plan().curvature, saved)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from torchlopt._distributed import is_sharded
 from torchlopt._precision import check_supported, working_dtype
-from torchlopt.kfac.curvature import Curvature
-from torchlopt.kfac.modules import uses_in
+from torchlopt.kfac.capture.modules import uses_in
+from torchlopt.kfac.curvature.matrix import Curvature
 from torchlopt.kfac.settings import Settings
 from torchlopt.optim.groups import Member
 from torchlopt.optim.state import Entries, difference

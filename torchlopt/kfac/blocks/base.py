@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchlopt.kfac.evidence import Evidence
-from torchlopt.kfac.layers import Layer
+from torchlopt.kfac.capture.layer_grads import Evidence
+from torchlopt.kfac.capture.layers import Layer
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Tensors: TypeAlias = dict[str, Tensor]

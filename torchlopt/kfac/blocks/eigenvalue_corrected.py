@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchlopt.kfac.blocks.base import BlockState, Shapes
 from torchlopt.kfac.blocks.kronecker import Kronecker
-from torchlopt.kfac.evidence import Evidence
+from torchlopt.kfac.capture.layer_grads import Evidence
 
 
 class EKFAC(Kronecker):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchlopt.kfac.blocks.base import INPUT, Block, BlockState, Decomposition, Shapes, Tensors, add_into
-from torchlopt.kfac.calls import Call, MatrixCall, second_moments
-from torchlopt.kfac.evidence import Evidence, appended_to
+from torchlopt.kfac.capture.calls import Call, MatrixCall, second_moments
+from torchlopt.kfac.capture.layer_grads import Evidence, appended_to
 from torchlopt.linalg import product
 
 # The sums of a tied layer's transposed uses, whose inputs lie on the other side.

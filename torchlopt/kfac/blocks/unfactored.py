@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from torchlopt.kfac.blocks.base import Block, BlockState, Decomposition, Shapes, Tensors, add_into
-from torchlopt.kfac.evidence import Evidence
+from torchlopt.kfac.capture.layer_grads import Evidence
 from torchlopt.linalg import gram
 
 

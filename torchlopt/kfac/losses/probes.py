@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from torch.autograd.graph import GradientEdge
 
 from torchlopt._precision import widen
-from torchlopt.kfac.losses import Loss
+from torchlopt.kfac.losses.base import Loss
 
 ESTIMATION_MODES = (
     "fisher_gradients",

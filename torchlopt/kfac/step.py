@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from torchlopt._distributed import Ranks
+from torchlopt.kfac.adaptive import Linearisation, best_coefficients
 from torchlopt.kfac.blocks.base import BlockState, Tensors
-from torchlopt.kfac.curvature import Curvature
-from torchlopt.kfac.quadratic import Linearisation, best_coefficients
+from torchlopt.kfac.curvature.matrix import Curvature
+from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.settings import Settings
-from torchlopt.kfac.sums import Sums
 from torchlopt.optim.state import Entries, SplitState
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlopt._distributed import Ranks
 from torchlopt.kfac.blocks.base import INPUT, Block, Tensors, add_into
-from torchlopt.kfac.evidence import Evidence
+from torchlopt.kfac.capture.layer_grads import Evidence
 
 
 @dataclass

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchlopt._precision import widen
-from torchlopt.kfac.layers import MATRIX_TAGS, Layer, Use
-from torchlopt.kfac.patches import Window, patch_moments, patches
+from torchlopt.kfac.capture.layers import MATRIX_TAGS, Layer, Use
+from torchlopt.kfac.capture.patches import Window, patch_moments, patches
 from torchlopt.linalg import gram
 
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchlopt.kfac.calls import Call, MatrixCall, ScaleCall
-from torchlopt.kfac.layers import Layer
+from torchlopt.kfac.capture.calls import Call, MatrixCall, ScaleCall
+from torchlopt.kfac.capture.layers import Layer
 
 _CHUNK_ELEMENTS = 2**22
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchlopt.kfac.losses import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
-from torchlopt.kfac.patches import Window
-from torchlopt.kfac.recording import OPEN, axes_spanned
+from torchlopt.kfac.capture.patches import Window
+from torchlopt.kfac.capture.recording import OPEN, axes_spanned
+from torchlopt.kfac.losses.base import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 
 
 def register_loss(loss: Loss) -> None:

@@ -11,12 +11,12 @@ from torch.autograd.graph import GradientEdge
 from torchlopt._precision import no_autocast, widen, working_dtype
 from torchlopt.kfac.blocks import EKFAC, Block
 from torchlopt.kfac.blocks.base import add_into
-from torchlopt.kfac.calls import Call
-from torchlopt.kfac.evidence import Evidence
-from torchlopt.kfac.graph import find_upstream
-from torchlopt.kfac.layers import Slot
-from torchlopt.kfac.probes import Terms, exact_probes, is_exact, single_probe
-from torchlopt.kfac.sums import Sums
+from torchlopt.kfac.capture.calls import Call
+from torchlopt.kfac.capture.graph import find_upstream
+from torchlopt.kfac.capture.layer_grads import Evidence
+from torchlopt.kfac.capture.layers import Slot
+from torchlopt.kfac.curvature.sums import Sums
+from torchlopt.kfac.losses.probes import Terms, exact_probes, is_exact, single_probe
 
 
 class Sweep:

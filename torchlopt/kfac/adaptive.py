@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchlopt._precision import no_autocast, widen
-from torchlopt.kfac.probes import Terms
+from torchlopt.kfac.losses.probes import Terms
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlopt._precision import widen
-from torchlopt.kfac.losses import (
+from torchlopt.kfac.losses.base import (
     Loss,
     SigmoidCrossEntropy,
     SoftmaxCrossEntropy,

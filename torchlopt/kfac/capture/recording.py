@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchlopt._precision import widen
-from torchlopt.kfac.calls import Call, ConvCall, DenseCall, EmbeddingCall, ScaleCall
-from torchlopt.kfac.graph import mark
-from torchlopt.kfac.layers import Slot, Use
-from torchlopt.kfac.losses import Loss
-from torchlopt.kfac.modules import LAYER_TYPES, registered_type
-from torchlopt.kfac.patches import Window
+from torchlopt.kfac.capture.calls import Call, ConvCall, DenseCall, EmbeddingCall, ScaleCall
+from torchlopt.kfac.capture.graph import mark
+from torchlopt.kfac.capture.layers import Slot, Use
+from torchlopt.kfac.capture.modules import LAYER_TYPES, registered_type
+from torchlopt.kfac.capture.patches import Window
+from torchlopt.kfac.losses.base import Loss
 
 
 class _Open(threading.local):

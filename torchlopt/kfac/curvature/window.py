@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from torchlopt._precision import working_dtype
-from torchlopt.kfac.curvature import Curvature
-from torchlopt.kfac.sums import Sums
+from torchlopt.kfac.curvature.matrix import Curvature
+from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.optim.state import Entries, SplitState
 
 

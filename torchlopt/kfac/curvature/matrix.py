@@ -13,10 +13,10 @@ from torchlopt._distributed import Ranks
 from torchlopt._precision import working_dtype
 from torchlopt.kfac.blocks import EKFAC, Block, Diagonal, Kronecker
 from torchlopt.kfac.blocks.base import BlockState, Tensors, add_into
-from torchlopt.kfac.inversion import decompose
-from torchlopt.kfac.layers import MATRIX_TAGS, Slot, Use, plan_layers, without_skipped
+from torchlopt.kfac.capture.layers import MATRIX_TAGS, Slot, Use, plan_layers, without_skipped
+from torchlopt.kfac.curvature.inversion import decompose
+from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.settings import Settings
-from torchlopt.kfac.sums import Sums
 from torchlopt.optim.state import Entries
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from torchlopt.kfac.calls import Call
+from torchlopt.kfac.capture.calls import Call
 
 
 class Upstream(NamedTuple):

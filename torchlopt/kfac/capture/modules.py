@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchlopt.kfac.layers import TAGS, Slot, Use
+from torchlopt.kfac.capture.layers import TAGS, Slot, Use
 
 
 def _first_input(module: nn.Module, x: Tensor) -> Tensor:

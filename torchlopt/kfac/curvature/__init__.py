@@ -1,0 +1,1 @@
+"""The curvature matrix: measuring it, summing it over batches and ranks, and inverting it."""

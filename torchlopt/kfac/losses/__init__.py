@@ -1,0 +1,1 @@
+"""Losses as K-FAC sees them, and the probes of their curvature."""
