@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 import torchlopt
 from torchlopt import learned
-from torchlopt.learned.kernels import cpu
+from torchlopt.learned.kernels import loader
 
 Shapes = list[tuple[int, ...]]
 Build = Callable[[Iterable[torch.Tensor]], Optimizer]
@@ -113,7 +113,7 @@ def main() -> None:
     where = (
         torch.cuda.get_device_name()
         if device.type == "cuda"
-        else f"{options.threads} threads, {cpu.instruction_sets()[0]}"
+        else f"{options.threads} threads, {loader.instruction_sets()[0]}"
     )
     print(f"torch {torch.__version__}, {where}; the median step")
     celo = {"Celo": drop_in(learned.Celo())}

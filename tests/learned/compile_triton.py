@@ -6,9 +6,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from torchlopt.learned.features import Kind
-from torchlopt.learned.kernels import gpu, gpu_programs
-from torchlopt.learned.network import NetworkShape
+from torchlopt.learned.rules.elementwise.cuda import passes as gpu
+from torchlopt.learned.rules.elementwise.cuda import programs as gpu_programs
+from torchlopt.learned.rules.features import Kind
+from torchlopt.learned.rules.layers import NetworkShape
 
 TYPES = {
     "*i64": "tensors jobs",

@@ -11,18 +11,18 @@ import torchlopt
 from tests.helpers import HELM, assert_same, randn, random_theta, run, seeded, small_model, snapshot, train
 from torchlopt import learned, tasks
 from torchlopt._tree import tree_index, tree_map, tree_stack
-from torchlopt.learned.helm import whitening
-from torchlopt.learned.kernels import cpu
+from torchlopt.learned.kernels import loader
 from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
+from torchlopt.learned.rules.helm import whitening
 
 # Ragged blocks on either side, several chunks, vectors in disguise, and two tensors of one shape.
 SHAPES = [(), (0, 3), (67,), (1, 4200), (19, 1), (2, 2), (5, 4, 3, 2), (1, 9, 17), (130, 65), (3, 129), (3, 129)]
 
 
-@pytest.fixture(params=cpu.instruction_sets())
+@pytest.fixture(params=loader.instruction_sets())
 def build(request, monkeypatch):
-    loaded = cpu.open_library(request.param)
-    monkeypatch.setattr(cpu, "library", lambda: loaded)
+    loaded = loader.open_library(request.param)
+    monkeypatch.setattr(loader, "library", lambda: loaded)
 
 
 def tensors(shapes=SHAPES, seed=0):

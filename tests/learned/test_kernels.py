@@ -18,9 +18,9 @@ from tests.helpers import FUSED_RULES, ROOT, assert_same, randn, random_theta, r
 from torchlopt import learned
 from torchlopt._tree import tree_index, tree_map, tree_stack
 from torchlopt.learned import kernels
-from torchlopt.learned.kernels import choice, cpu
+from torchlopt.learned.kernels import dispatch, loader
 from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
-from torchlopt.learned.steering import Situation
+from torchlopt.learned.rules.elementwise.steering import Situation
 
 ADAFAC = FUSED_RULES[1]
 ODD_SHAPES = [
@@ -51,17 +51,17 @@ class Kernel:
         self.device = "cuda" if self.is_triton and torch.cuda.is_available() else "cpu"
 
 
-@pytest.fixture(params=[*cpu.instruction_sets(), pytest.param("triton", marks=INTERPRETED)])
+@pytest.fixture(params=[*loader.instruction_sets(), pytest.param("triton", marks=INTERPRETED)])
 def kernel(request, monkeypatch):
     """Routes every fused step to one build."""
     if request.param == "triton":
         pytest.importorskip("triton", reason="pip install --no-deps triton")
-        from torchlopt.learned.kernels.gpu import TritonPasses
+        from torchlopt.learned.rules.elementwise.cuda.passes import TritonPasses
 
         monkeypatch.setattr(kernels, "backend_for", lambda rule, params: TritonPasses)
     else:
-        library = cpu.open_library(request.param)
-        monkeypatch.setattr(cpu, "library", lambda: library)
+        library = loader.open_library(request.param)
+        monkeypatch.setattr(loader, "library", lambda: library)
     return Kernel(request.param)
 
 
@@ -180,7 +180,7 @@ def test_the_thread_count_changes_no_bit(kernel, threads, monkeypatch, own_threa
     if kernel.is_triton:
         pytest.skip("a GPU has no thread count")
     if own_threads:
-        monkeypatch.setattr(cpu, "torch_thread_team", lambda: 0)
+        monkeypatch.setattr(loader, "torch_thread_team", lambda: 0)
     transform, results = ADAFAC.opt_fn(random_theta(ADAFAC)), []
     for count in (1, 2, 3):
         threads(count)
@@ -287,13 +287,13 @@ def test_without_the_library_the_plain_path_runs_and_warns_once(monkeypatch):
     weights = ADAFAC, random_theta(ADAFAC)
     train(models[0], torchlopt.LearnedOptimizer(models[0].parameters(), weights, fused=False), range(3))
     monkeypatch.setattr(ctypes, "CDLL", fail)
-    cpu.library.cache_clear()
+    loader.library.cache_clear()
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             train(models[1], torchlopt.LearnedOptimizer(models[1].parameters(), weights), range(3))
     finally:
-        cpu.library.cache_clear()
+        loader.library.cache_clear()
     assert ["Install a C++17 compiler" in str(warning.message) for warning in caught] == [True]
     assert_same(models[0].state_dict(), models[1].state_dict())
 
@@ -313,19 +313,19 @@ class TestTriton:
         assert result.stdout.endswith("compiled 11\n"), result.stderr
 
     def test_a_sound_kernel_passes_its_own_check(self):
-        assert choice.checked_triton.__wrapped__(FUSED_RULES[3], self.device) is not None
+        assert dispatch.checked_triton.__wrapped__(FUSED_RULES[3], self.device) is not None
 
     def test_a_kernel_that_differs_is_refused_with_a_warning(self, monkeypatch):
-        from torchlopt.learned.kernels.gpu import TritonPasses
+        from torchlopt.learned.rules.elementwise.cuda.passes import TritonPasses
 
         apply = TritonPasses._apply
         monkeypatch.setattr(TritonPasses, "_apply", lambda self, nets, gains: apply(self, nets, 1.1 * gains))
         with pytest.warns(RuntimeWarning, match="plain torch code runs"):
-            assert choice.checked_triton.__wrapped__(FUSED_RULES[0], self.device) is None
+            assert dispatch.checked_triton.__wrapped__(FUSED_RULES[0], self.device) is None
 
     def test_launches_do_not_grow_with_the_tensors_and_nothing_reads_the_device(self, monkeypatch):
         from torchlopt.learned.guard import Guard
-        from torchlopt.learned.kernels import gpu
+        from torchlopt.learned.rules.elementwise.cuda import passes as gpu
 
         launches, rule = [], FUSED_RULES[2]
 

@@ -25,7 +25,7 @@ from tests.helpers import (
 )
 from torchlopt import learned
 from torchlopt._tree import tree_index, tree_leaves, tree_map, tree_stack
-from torchlopt.learned import network
+from torchlopt.learned.rules import layers
 from torchlopt.linalg import orthogonalise
 
 PARAMS = {"matrix": randn(3, 2), "vector": randn(2, seed=1), "scalar": randn(seed=2)}
@@ -220,7 +220,7 @@ def test_a_module_is_split_into_groups_by_layout_and_a_tied_weight_counts_once()
 def test_the_plain_path_gives_the_same_in_pieces(monkeypatch):
     transform, param = FUSED_RULES[1].opt_fn(theta_of(FUSED_RULES[1])), randn(5, 9, 2)
     whole = run(transform, param, [param.sin()])
-    monkeypatch.setattr(network, "_ELEMENTS_AT_ONCE", 25)
+    monkeypatch.setattr(layers, "_ELEMENTS_AT_ONCE", 25)
     torch.testing.assert_close(run(transform, param, [param.sin()]), whole, rtol=0, atol=1e-15)
 
 

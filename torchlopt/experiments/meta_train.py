@@ -20,7 +20,7 @@ from torchlopt.experiments.errors import RunError
 from torchlopt.experiments.launch import build, choose_device, launch, record_config, setting_up
 from torchlopt.experiments.meta_setup import build_families, build_learner, identity_of
 from torchlopt.experiments.ranks import check_same_on_all_ranks, deferred_signals, process_group
-from torchlopt.learned.files import check_savable
+from torchlopt.learned.io.files import check_savable
 from torchlopt.meta.records import Metrics
 
 

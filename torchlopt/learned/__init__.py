@@ -1,10 +1,13 @@
 """Learned rules, their weight files, and the optimizer that runs them."""
 
-from torchlopt.learned.celo2 import Celo2
-from torchlopt.learned.files import save
-from torchlopt.learned.helm import Helm
-from torchlopt.learned.history import GradGram, Linear, LinearDx
-from torchlopt.learned.hyperparameters import (
+from torchlopt.learned.io import load
+from torchlopt.learned.io.files import save
+from torchlopt.learned.rule import Rule
+from torchlopt.learned.rules.elementwise.celo2 import Celo2
+from torchlopt.learned.rules.elementwise.mlp import MLP, AdafacMLP
+from torchlopt.learned.rules.elementwise.velo import Celo, VeLO
+from torchlopt.learned.rules.helm import Helm
+from torchlopt.learned.rules.hyperparameters import (
     AggMo,
     LearnableAdam,
     LearnableSGD,
@@ -12,14 +15,10 @@ from torchlopt.learned.hyperparameters import (
     LearnableSGDWD,
     Momentum,
 )
-from torchlopt.learned.importers import load
-from torchlopt.learned.mlp import MLP, AdafacMLP
-from torchlopt.learned.nn_adam import NNAdam
-from torchlopt.learned.recurrent import CWRNN, LDS
-from torchlopt.learned.rnn_mlp import RNNMLP
-from torchlopt.learned.rule import Rule
-from torchlopt.learned.teaching import LSTMController, PerParamMLP
-from torchlopt.learned.velo import Celo, VeLO
+from torchlopt.learned.rules.nn_adam import NNAdam
+from torchlopt.learned.rules.renn import CWRNN, LDS, GradGram, Linear, LinearDx
+from torchlopt.learned.rules.rnn_mlp import RNNMLP
+from torchlopt.learned.rules.tutorial import LSTMController, PerParamMLP
 
 __all__ = [
     "CWRNN",

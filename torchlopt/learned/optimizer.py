@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from torchlopt._distributed import several_processes
-from torchlopt.learned import sharded
-from torchlopt.learned.files import check_values
-from torchlopt.learned.fused import FusedStep
+from torchlopt.learned import sharding
 from torchlopt.learned.guard import Guard, all_finite
-from torchlopt.learned.importers import Source, load
-from torchlopt.learned.importers.sources import DEFAULT_WEIGHTS
+from torchlopt.learned.io import Source, load
+from torchlopt.learned.io.files import check_values
+from torchlopt.learned.io.sources import DEFAULT_WEIGHTS
 from torchlopt.learned.layout import marked_groups
 from torchlopt.learned.rule import Rule, Theta, check_needs, check_theta, rule_name
+from torchlopt.learned.rules.elementwise.fused import FusedStep
 from torchlopt.optim.bridge import TransformOptimizer
 from torchlopt.optim.groups import Member
 from torchlopt.optim.state import Entries, SplitState
@@ -172,7 +172,7 @@ def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
     step_ = (
         functools.partial(transform.step_, guard=guard) if fused and isinstance(transform.step_, FusedStep) else None
     )
-    init, update = (functools.partial(function, rule, transform) for function in (sharded.init, sharded.update))
+    init, update = (functools.partial(function, rule, transform) for function in (sharding.init, sharding.update))
     return Transform(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}", step_=step_)
 
 

@@ -10,7 +10,7 @@ from torch import Generator
 
 from torchlopt._checks import check_count
 from torchlopt._tree import Tree, tree_flatten_named, tree_leaves, tree_map
-from torchlopt.learned.importers import load
+from torchlopt.learned.io import load
 from torchlopt.learned.rule import Rule, check_theta, rule_name
 from torchlopt.meta.checkpoint import load_learner_state
 from torchlopt.meta.metrics import norm_and_mean_abs

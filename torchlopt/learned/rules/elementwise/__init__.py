@@ -1,0 +1,1 @@
+"""The rules that run one small MLP at every element, and their kernels."""

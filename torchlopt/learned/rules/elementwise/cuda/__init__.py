@@ -1,0 +1,1 @@
+"""The per-element rules in Triton."""

@@ -1,0 +1,155 @@
+"""Helm in plain torch code, which its kernel is tested against."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlopt._checks import check_count
+from torchlopt.learned.rule import Theta, Weight, constant, truncated_normal
+from torchlopt.learned.rules.helm import controller, whitening
+from torchlopt.learned.rules.helm.controller import INPUTS, OUTPUTS, TINY, Controls, Means, Signals
+from torchlopt.learned.rules.helm.cpu import MAX_HIDDEN_SIZE, FusedHelm
+from torchlopt.learned.rules.helm.shapes import checked_matrix_shape, matrix_shape, state_shapes
+from torchlopt.learned.tensorwise import Leaf, Marks, Run, State, Stepped, TensorwiseRule
+
+_REFRESH_EVERY = 10
+_CLIP = 5.0
+
+
+class _Stack(NamedTuple):
+    """The tensors of one shape, along a first axis. On a GPU this saves most of the launches."""
+
+    places: list[int]
+    grads: Tensor
+    params: Tensor
+    history: Tensor
+    factors: Tensor
+    signals: Tensor
+
+
+@dataclass(frozen=True)
+class Helm(TensorwiseRule):
+    """Kronecker-whitened momentum, whose step size and other settings a small network chooses for each tensor.
+
+    It needs `num_steps`, and no learning rate, schedule or loss. Fresh weights give a hand-made rule.
+
+    Args:
+        hidden_size: Of the controller.
+    """
+
+    name: ClassVar[str] = "helm"
+    needs_num_steps: ClassVar[bool] = True
+    _anneals: ClassVar[bool] = True
+
+    hidden_size: int = 12
+
+    def __post_init__(self) -> None:
+        check_count("hidden_size", self.hidden_size, maximum=MAX_HIDDEN_SIZE)
+
+    def _weights(self) -> dict[str, Weight]:
+        return {
+            "hidden/w": truncated_normal((INPUTS, self.hidden_size), INPUTS // 2),
+            "hidden/b": constant(0.0, (self.hidden_size,)),
+            "output/w": constant(0.0, (self.hidden_size, OUTPUTS)),
+            "skip/w": constant(0.0, (INPUTS, OUTPUTS)),
+            "output/b": constant(0.0, (OUTPUTS,)),
+        }
+
+    def _fused_step(self, theta: Theta, **options: Any) -> FusedHelm:
+        return FusedHelm(self, theta, **options)
+
+    def _init_model(self, theta: Theta, num_steps: Any) -> State:
+        return {"num_steps": torch.as_tensor(num_steps).to(theta["output/b"])}
+
+    def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
+        rows, columns = matrix_shape(param.shape, marks.jax_layout) if param.numel() else (1, 0)
+        state = {name: param.new_zeros(shape) for name, shape in state_shapes(rows, columns).items()}
+        return state if rows == 1 else state | {"factors": whitening.first_factors(rows, columns, param)}
+
+    def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
+        stacks, num_steps = _stacks(leaves), run.state["num_steps"]
+
+        def joined(parts: list[Tensor]) -> Tensor:
+            return torch.cat([part.to(num_steps) for part in parts])
+
+        means = Means(*joined([_means(stack) for stack in stacks]).unbind(1))
+        signals = controller.observed(Signals(*joined([each.signals for each in stacks]).unbind(1)), means, num_steps)
+        sides = joined([_sides(stack) for stack in stacks])
+        controls = controller.controls(theta, signals, means, sides, run.steps_taken, num_steps)
+        counts, stepped = [len(stack.places) for stack in stacks], {}
+        shares = (torch.stack(record, 1).split(counts) for record in (signals, controls))
+        for stack, own_signals, own_controls in zip(stacks, *shares, strict=True):
+            steps, state = _step(
+                stack,
+                Signals(*own_signals.to(stack.params).unbind(1)),
+                Controls(*own_controls.to(stack.params).unbind(1)),
+                run.steps_taken.to(stack.params.device),
+            )
+            for row, place in enumerate(stack.places):
+                own = {name: value[row] for name, value in state.items()}
+                stepped[place] = steps[row].reshape(leaves[place].param.shape), own
+        return [stepped[place] for place in range(len(leaves))], run.state
+
+
+def _stacks(leaves: list[Leaf]) -> list[_Stack]:
+    groups: dict[Any, list[int]] = {}
+    for place, (_, param, state) in enumerate(leaves):
+        matrix = checked_matrix_shape(param.shape, {name: value.shape for name, value in state.items()})
+        groups.setdefault((matrix, param.dtype, param.device), []).append(place)
+    return [
+        _Stack(
+            places,
+            torch.stack([leaves[place].grad.reshape(matrix) for place in places]),
+            torch.stack([leaves[place].param.reshape(matrix) for place in places]),
+            *(torch.stack([leaves[place].state[name] for place in places]) for name in _Stack._fields[3:]),
+        )
+        for (matrix, _, _), places in groups.items()
+    ]
+
+
+def _sides(stack: _Stack) -> Tensor:
+    """Filled on the device, since a copy from the host would wait for it."""
+    count, *sides = stack.params.shape
+    return torch.stack([torch.full((count,), side, device=stack.params.device) for side in sides], 1)
+
+
+def _means(stack: _Stack) -> Tensor:
+    grads, (momentum, direction) = stack.grads, stack.history.unbind(1)
+    pairs = (grads, grads), (stack.params, stack.params), (grads, momentum), (grads, direction)
+    return torch.stack([_mean(left * right) for left, right in pairs], 1)
+
+
+def _step(stack: _Stack, signals: Signals, controls: Controls, count: Tensor) -> Stepped:
+    grads = stack.grads * _each((signals.grad_square + TINY).rsqrt())
+    momentum = torch.lerp(stack.history[:, 0], grads, _each(controls.momentum_rate))
+    ahead = torch.lerp(momentum, grads, _each(controls.lookahead))
+    if grads.shape[1] == 1:
+        factors = torch.lerp(stack.factors, grads.square(), _each(controls.moments_rate))
+        direction = ahead * (factors + _each(controls.damping)).rsqrt()
+    else:
+        refresh = (signals.age < _REFRESH_EVERY) | (count % _REFRESH_EVERY == 0)
+        factors = whitening.advanced(stack.factors, grads, controls.moments_rate, controls.damping, refresh)
+        direction = whitening.whitened(factors, ahead)
+    direction = (direction * _each((_mean(direction.square()) + 1e-20).rsqrt())).clamp(-_CLIP, _CLIP)
+    momentum_square, slope = _mean(momentum.square()), _mean(momentum * direction)
+    signals = signals._replace(
+        age=signals.age + 1,
+        momentum_square=momentum_square,
+        slope=slope,
+        alignment=slope * (momentum_square + 1e-12).rsqrt(),
+    )
+    # A tensor whose gradient has vanished comes to rest, though its direction is normalised.
+    gate = momentum_square / (momentum_square + 1e-3)
+    steps = _each(controls.step * gate) * (direction + _each(controls.decay) * stack.params)
+    state = {"history": torch.stack([momentum, direction], 1), "factors": factors, "signals": torch.stack(signals, 1)}
+    return steps, state
+
+
+def _mean(matrices: Tensor) -> Tensor:
+    return matrices.mean((1, 2))
+
+
+def _each(values: Tensor) -> Tensor:
+    return values[:, None, None]
