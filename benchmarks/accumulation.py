@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 import torchlopt
-from torchlopt.tasks import losses, networks
+from torchlopt.tasks.models import losses, networks
 
 K, ROUNDS = 4, 25
 

@@ -20,7 +20,7 @@ from omegaconf import OmegaConf
 from torchlopt import tasks
 from torchlopt.experiments import run
 from torchlopt.experiments.results import Result
-from torchlopt.tasks.losses import cross_entropy
+from torchlopt.tasks.models.losses import cross_entropy
 
 STEPS, ROUNDS = 9500, 7
 # The task's own is built for vmap, and has three more operations.

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import torchlopt
-from torchlopt.tasks import losses, networks
+from torchlopt.tasks.models import losses, networks
 
 PERIOD, ROUNDS = 5, 9
 RATE, MOMENTUM, DAMPING = 1e-3, 0.9, 1.0

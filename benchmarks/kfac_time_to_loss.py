@@ -22,7 +22,7 @@ import torch
 
 import torchlopt
 from torchlopt import tasks
-from torchlopt.tasks.losses import DECLARATIONS
+from torchlopt.tasks.models.losses import DECLARATIONS
 
 BUDGET = 180.0
 RACE_SEEDS = (1, 2, 3)

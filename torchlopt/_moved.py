@@ -54,6 +54,23 @@ MODULES = {
     "learned.celo2": "learned.rules.elementwise.celo2",
     "learned.files": "learned.io.files",
     "learned.importers": "learned.io",
+    "meta.estimator": "meta.estimators.base",
+    "meta.online_es": "meta.estimators.online_es",
+    "meta.whole_episodes": "meta.estimators.full_es",
+    "meta.backprop": "meta.estimators.backprop",
+    "meta.truncated_step": "meta.unroll.truncated_step",
+    "meta.lopt_step": "meta.unroll.lopt_step",
+    "meta.batched_task": "meta.unroll.batched_task",
+    "meta.slots": "meta.unroll.slots",
+    "meta.schedules": "meta.unroll.schedules",
+    "learned.particles": "meta.unroll.particles",
+    "tasks.batches": "tasks.data.batches",
+    "tasks.bundled": "tasks.data.bundled",
+    "tasks.csv_file": "tasks.data.csv_file",
+    "tasks.files": "tasks.data.files",
+    "tasks.idx": "tasks.data.idx",
+    "tasks.networks": "tasks.models.networks",
+    "tasks.losses": "tasks.models.losses",
 }
 # Old module and name: new module and name, for what was renamed or did not move with its module.
 NAMES: dict[str, str] = {}

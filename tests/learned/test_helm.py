@@ -12,8 +12,8 @@ from tests.helpers import HELM, assert_same, randn, random_theta, run, seeded, s
 from torchlopt import learned, tasks
 from torchlopt._tree import tree_index, tree_map, tree_stack
 from torchlopt.learned.kernels import loader
-from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
 from torchlopt.learned.rules.helm import whitening
+from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
 
 # Ragged blocks on either side, several chunks, vectors in disguise, and two tensors of one shape.
 SHAPES = [(), (0, 3), (67,), (1, 4200), (19, 1), (2, 2), (5, 4, 3, 2), (1, 9, 17), (130, 65), (3, 129), (3, 129)]

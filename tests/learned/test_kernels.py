@@ -19,8 +19,8 @@ from torchlopt import learned
 from torchlopt._tree import tree_index, tree_map, tree_stack
 from torchlopt.learned import kernels
 from torchlopt.learned.kernels import dispatch, loader
-from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
 from torchlopt.learned.rules.elementwise.steering import Situation
+from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
 
 ADAFAC = FUSED_RULES[1]
 ODD_SHAPES = [

@@ -8,8 +8,9 @@ from tests.helpers import FUSED_RULES, assert_same, randn, random_theta, seeded
 from tests.meta.problems import Drift, estimates, lopt_step, regression
 from torchlopt import learned, meta, tasks
 from torchlopt._tree import tree_leaves, tree_map
-from torchlopt.meta import online_es, whole_episodes
-from torchlopt.meta.estimator import SlotEstimator
+from torchlopt.meta.estimators import full_es as whole_episodes
+from torchlopt.meta.estimators import online_es
+from torchlopt.meta.estimators.base import SlotEstimator
 
 TEN = meta.ConstantTruncationSchedule(10)
 ADAFAC = FUSED_RULES[1]

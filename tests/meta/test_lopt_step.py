@@ -12,7 +12,7 @@ from torchlopt import learned, meta, tasks
 from torchlopt._replay import Replayed
 from torchlopt._tree import tree_index, tree_map
 from torchlopt.learned.kernels import loader
-from torchlopt.meta.slots import copied, repeated
+from torchlopt.meta.unroll.slots import copied, repeated
 
 SGD, ADAFAC = learned.LearnableSGD(0.1), FUSED_RULES[1]
 

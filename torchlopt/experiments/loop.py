@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchlopt._random import drawing_from, stream
 from torchlopt._tree import tree_index, tree_leaves
 from torchlopt.tasks import ModuleTask
-from torchlopt.tasks.batches import Split, draw_batches
+from torchlopt.tasks.data.batches import Split, draw_batches
 
 # Batches are drawn many at a time, up to these limits, since one small draw costs a tenth of a small step.
 _CHUNK_BYTES, _CHUNK_BATCHES = 2**20, 64

@@ -10,7 +10,7 @@ from torchlopt import meta
 from torchlopt._checks import check_count
 from torchlopt.experiments.launch import build, build_task
 from torchlopt.learned.rule import Rule
-from torchlopt.meta.whole_episodes import WholeEpisodeEstimator
+from torchlopt.meta.estimators.full_es import WholeEpisodeEstimator
 from torchlopt.tasks import ReparamWeightsFamily, TaskFamily, single_task_to_family
 
 # Keys that do not steer the run, and so may change when it resumes.

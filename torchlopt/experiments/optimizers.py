@@ -12,7 +12,7 @@ from torch import nn
 
 from torchlopt.experiments.launch import without
 from torchlopt.tasks import ModuleTask
-from torchlopt.tasks.losses import DECLARATIONS
+from torchlopt.tasks.models.losses import DECLARATIONS
 
 _WARMUP_SHARE = 0.05
 

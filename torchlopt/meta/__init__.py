@@ -1,13 +1,13 @@
 """Meta-training: fitting a rule's weights so that the problems it trains reach a low loss."""
 
-from torchlopt.meta.backprop import FullGrad, TruncatedGrad
 from torchlopt.meta.checkpoint import OptCheckpoint, load_checkpoint, save_checkpoint
-from torchlopt.meta.estimator import GradientEstimator
+from torchlopt.meta.estimators.backprop import FullGrad, TruncatedGrad
+from torchlopt.meta.estimators.base import GradientEstimator
+from torchlopt.meta.estimators.full_es import FullES
+from torchlopt.meta.estimators.online_es import ESSingle, NoiseReuseES, TruncatedES, TruncatedPES
 from torchlopt.meta.evaluation import evaluate
 from torchlopt.meta.learner import GradientLearner, MetaInitializer
-from torchlopt.meta.lopt_step import VectorizedLOptTruncatedStep
 from torchlopt.meta.metrics import merge_metrics
-from torchlopt.meta.online_es import ESSingle, NoiseReuseES, TruncatedES, TruncatedPES
 from torchlopt.meta.records import (
     AggregatedGradient,
     GradientEstimatorOut,
@@ -21,15 +21,15 @@ from torchlopt.meta.records import (
     WorkerWeights,
 )
 from torchlopt.meta.runner import DistributedGradientLearner, SingleMachineGradientLearner
-from torchlopt.meta.schedules import (
+from torchlopt.meta.unroll.lopt_step import VectorizedLOptTruncatedStep
+from torchlopt.meta.unroll.schedules import (
     ConstantTruncationSchedule,
     LogUniformLengthSchedule,
     NeverEndingTruncationSchedule,
     TruncationSchedule,
     TruncationState,
 )
-from torchlopt.meta.truncated_step import TruncatedStep, VectorizedTruncatedStep
-from torchlopt.meta.whole_episodes import FullES
+from torchlopt.meta.unroll.truncated_step import TruncatedStep, VectorizedTruncatedStep
 from torchlopt.meta.worker import gradient_worker_compute
 
 __all__ = [

@@ -6,11 +6,11 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count
 from torchlopt._random import draw_seed, stream
 from torchlopt.learned.rule import Rule, Theta
-from torchlopt.meta.estimator import StepLog
-from torchlopt.meta.lopt_step import VectorizedLOptTruncatedStep
+from torchlopt.meta.estimators.base import StepLog
 from torchlopt.meta.records import OuterState
-from torchlopt.meta.schedules import ConstantTruncationSchedule
-from torchlopt.meta.slots import copied, repeated
+from torchlopt.meta.unroll.lopt_step import VectorizedLOptTruncatedStep
+from torchlopt.meta.unroll.schedules import ConstantTruncationSchedule
+from torchlopt.meta.unroll.slots import copied, repeated
 from torchlopt.tasks.base import TaskFamily
 
 

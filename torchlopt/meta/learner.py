@@ -15,7 +15,7 @@ from torchlopt.learned.rule import Rule, check_theta, rule_name
 from torchlopt.meta.checkpoint import load_learner_state
 from torchlopt.meta.metrics import norm_and_mean_abs
 from torchlopt.meta.records import AggregatedGradient, GradientLearnerState, Metrics, OuterState, WorkerWeights
-from torchlopt.meta.slots import device_of
+from torchlopt.meta.unroll.slots import device_of
 from torchlopt.meta.worker import moved, weighted_mean
 from torchlopt.transform.base import Transform, apply_updates, check_transform
 

@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from torchlopt._random import copy_of, draw_seed, stream
 from torchlopt._tree import Tree
-from torchlopt.meta.estimator import GradientEstimator
+from torchlopt.meta.estimators.base import GradientEstimator
 from torchlopt.meta.learner import GradientLearner, MetaInitializer
 from torchlopt.meta.records import Metrics, SingleMachineState
 from torchlopt.meta.worker import check_estimators, combine, moved, run_estimator

@@ -9,7 +9,7 @@ from torch import Generator
 
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_map
-from torchlopt.meta.estimator import GradientEstimator
+from torchlopt.meta.estimators.base import GradientEstimator
 from torchlopt.meta.metrics import merge_metrics, norm_and_mean_abs, prefixed
 from torchlopt.meta.records import (
     AggregatedGradient,
@@ -19,7 +19,7 @@ from torchlopt.meta.records import (
     WorkerComputeOut,
     WorkerWeights,
 )
-from torchlopt.meta.slots import device_of
+from torchlopt.meta.unroll.slots import device_of
 
 
 class Report(NamedTuple):

@@ -2,12 +2,12 @@
 
 from torchlopt.tasks.adapters import image_lora
 from torchlopt.tasks.base import Task, TaskFamily, single_task_to_family
-from torchlopt.tasks.batches import Datasets
-from torchlopt.tasks.bundled import load_auto_mpg, load_diabetes, load_mnist_5k, load_photo, load_python_code
-from torchlopt.tasks.csv_file import load_csv
+from torchlopt.tasks.data.batches import Datasets
+from torchlopt.tasks.data.bundled import load_auto_mpg, load_diabetes, load_mnist_5k, load_photo, load_python_code
+from torchlopt.tasks.data.csv_file import load_csv
+from torchlopt.tasks.data.files import load_npz, load_text
 from torchlopt.tasks.digits import load_digits
 from torchlopt.tasks.fashion_mnist import load_fashion_mnist
-from torchlopt.tasks.files import load_npz, load_text
 from torchlopt.tasks.images import (
     ImageData,
     image_autoencoder,

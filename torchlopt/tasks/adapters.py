@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from torchlopt._checks import check_count
 from torchlopt._random import drawing_from, stream
-from torchlopt.tasks import networks
 from torchlopt.tasks.images import ImageData, classifier, flattened
-from torchlopt.tasks.losses import cross_entropy
+from torchlopt.tasks.models import networks
+from torchlopt.tasks.models.losses import cross_entropy
 from torchlopt.tasks.module_task import ModuleTask
 
 _PRETRAINING_STEPS = 150

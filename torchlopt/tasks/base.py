@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from torchlopt._tree import Tree
-from torchlopt.tasks.batches import Datasets
+from torchlopt.tasks.data.batches import Datasets
 
 
 class _Named:

@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import Tensor
 
 from torchlopt._files import write_atomically
-from torchlopt.tasks.idx import read_idx
+from torchlopt.tasks.data.idx import read_idx
 from torchlopt.tasks.images import ImageData
 
 _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from torchlopt._checks import check_count, check_sizes
-from torchlopt.tasks import networks
-from torchlopt.tasks.losses import cross_entropy, reconstruction_loss
+from torchlopt.tasks.models import networks
+from torchlopt.tasks.models.losses import cross_entropy, reconstruction_loss
 from torchlopt.tasks.module_task import ModuleTask
 
 

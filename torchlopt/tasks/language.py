@@ -7,8 +7,8 @@ from collections.abc import Callable
 from torch import nn
 
 from torchlopt._checks import check_count
-from torchlopt.tasks import networks
-from torchlopt.tasks.losses import cross_entropy
+from torchlopt.tasks.models import networks
+from torchlopt.tasks.models.losses import cross_entropy
 from torchlopt.tasks.module_task import ModuleTask
 from torchlopt.tasks.text import TextData, windows
 

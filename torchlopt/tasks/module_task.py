@@ -13,7 +13,7 @@ from torchlopt._checks import check_finite
 from torchlopt._random import GlobalDraws, draw_seed, drawing_from, stream
 from torchlopt._tree import Tree, tree_leaves, tree_map
 from torchlopt.tasks.base import Task
-from torchlopt.tasks.batches import Datasets, batches_of
+from torchlopt.tasks.data.batches import Datasets, batches_of
 
 
 class ModuleTask(Task):

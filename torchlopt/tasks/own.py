@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchlopt.tasks.images import ImageData
-from torchlopt.tasks.losses import cross_entropy
+from torchlopt.tasks.models.losses import cross_entropy
 from torchlopt.tasks.module_task import ModuleTask
 from torchlopt.tasks.tables import TableData
 from torchlopt.tasks.text import TextData, windows

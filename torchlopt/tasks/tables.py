@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchlopt._checks import check_decay, check_sizes
-from torchlopt.tasks import networks
-from torchlopt.tasks.losses import cross_entropy
+from torchlopt.tasks.models import networks
+from torchlopt.tasks.models.losses import cross_entropy
 from torchlopt.tasks.module_task import ModuleTask
 
 _MIN_ROWS = 5

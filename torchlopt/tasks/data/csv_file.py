@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchlopt._files import existing_file, naming
-from torchlopt.tasks.files import read_text
+from torchlopt.tasks.data.files import read_text
 from torchlopt.tasks.tables import TableData, table_data
 
 MAX_LEVELS = 1000

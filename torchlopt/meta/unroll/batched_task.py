@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchlopt._random import drawing_from, stream
 from torchlopt._replay import Replayed
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_stack
-from torchlopt.meta.slots import device_of
+from torchlopt.meta.unroll.slots import device_of
 from torchlopt.tasks.base import TaskFamily
 
 

@@ -10,11 +10,11 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count, check_positive
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_stack
-from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, counted
+from torchlopt.meta.estimators.base import SlotEstimates, SlotEstimator, counted
 from torchlopt.meta.records import GradientEstimatorOut, Metrics, WorkerWeights
-from torchlopt.meta.schedules import TruncationSchedule
-from torchlopt.meta.slots import antithetic, device_of, draw_noise, scaled
-from torchlopt.meta.truncated_step import VectorizedTruncatedStep
+from torchlopt.meta.unroll.schedules import TruncationSchedule
+from torchlopt.meta.unroll.slots import antithetic, device_of, draw_noise, scaled
+from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
 
 
 class WholeEpisodeEstimator(SlotEstimator):

@@ -18,10 +18,10 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count, check_positive
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_map, tree_stack
-from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
+from torchlopt.meta.estimators.base import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
 from torchlopt.meta.records import GradientEstimatorOut, Metrics, TruncatedUnrollOut, WorkerWeights
-from torchlopt.meta.slots import antithetic, copied, device_of, draw_noise, repeated, scaled, select
-from torchlopt.meta.truncated_step import VectorizedTruncatedStep
+from torchlopt.meta.unroll.slots import antithetic, copied, device_of, draw_noise, repeated, scaled, select
+from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
 
 
 class ESState(NamedTuple):

@@ -15,8 +15,8 @@ from torchlopt.meta.records import (
     UnrollInfo,
     WorkerWeights,
 )
-from torchlopt.meta.slots import along
-from torchlopt.meta.truncated_step import VectorizedTruncatedStep
+from torchlopt.meta.unroll.slots import along
+from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
 
 
 class GradientEstimator(ABC):

@@ -13,12 +13,12 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_map
-from torchlopt.meta.estimator import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
+from torchlopt.meta.estimators.base import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
+from torchlopt.meta.estimators.full_es import WholeEpisodeEstimator
 from torchlopt.meta.records import GradientEstimatorOut, Metrics, TruncatedUnrollOut, WorkerWeights
-from torchlopt.meta.schedules import TruncationSchedule
-from torchlopt.meta.slots import copied, repeated, scaled, select, without_frozen
-from torchlopt.meta.truncated_step import VectorizedTruncatedStep
-from torchlopt.meta.whole_episodes import WholeEpisodeEstimator
+from torchlopt.meta.unroll.schedules import TruncationSchedule
+from torchlopt.meta.unroll.slots import copied, repeated, scaled, select, without_frozen
+from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
 
 
 class _Unroll:

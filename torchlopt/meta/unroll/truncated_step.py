@@ -11,7 +11,7 @@ from torchlopt._checks import check_count
 from torchlopt._random import copy_of, draw_seed, drawing_from, stream
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_map, tree_stack
 from torchlopt.meta.records import OuterState, TruncatedUnrollOut
-from torchlopt.meta.slots import device_of
+from torchlopt.meta.unroll.slots import device_of
 
 # (state, key, data) -> (state, out), for states and losses with leading axes (partners, slots).
 PartnerStep: TypeAlias = Callable[[Tree, Generator, Any], tuple[Tree, TruncatedUnrollOut]]

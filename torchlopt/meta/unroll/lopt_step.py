@@ -9,15 +9,15 @@ from torch import Generator, Tensor
 from torchlopt._checks import check_count
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_leaves, tree_map, tree_stack
-from torchlopt.learned.particles import ParticleOptimizers, ParticleRule
 from torchlopt.learned.rule import Rule, rule_name
-from torchlopt.meta.batched_task import BatchedTask
 from torchlopt.meta.records import OuterState, TruncatedUnrollOut
-from torchlopt.meta.schedules import NeverEndingTruncationSchedule, TruncationSchedule
-from torchlopt.meta.slots import copied, device_of, repeated
-from torchlopt.meta.truncated_step import PartnerStep, VectorizedTruncatedStep
+from torchlopt.meta.unroll.batched_task import BatchedTask
+from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
+from torchlopt.meta.unroll.schedules import NeverEndingTruncationSchedule, TruncationSchedule
+from torchlopt.meta.unroll.slots import copied, device_of, repeated
+from torchlopt.meta.unroll.truncated_step import PartnerStep, VectorizedTruncatedStep
 from torchlopt.tasks.base import TaskFamily
-from torchlopt.tasks.batches import draw_batches
+from torchlopt.tasks.data.batches import draw_batches
 
 
 class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):

@@ -1,0 +1,1 @@
+"""Running inner problems: steps, slots, particles and the lengths of episodes."""

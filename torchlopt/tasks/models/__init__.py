@@ -1,0 +1,1 @@
+"""The architectures and losses of the shipped tasks."""
