@@ -73,7 +73,9 @@ MODULES = {
     "tasks.losses": "tasks.models.losses",
 }
 # Old module and name: new module and name, for what was renamed or did not move with its module.
-NAMES: dict[str, str] = {}
+NAMES: dict[str, str] = {
+    "kfac.window.Window": "kfac.curvature.window.WindowSums",
+}
 
 
 def register_old_paths() -> None:

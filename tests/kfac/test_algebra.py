@@ -10,7 +10,7 @@ from tests.helpers import randn
 from tests.kfac.forms import close
 from torchlopt._distributed import ALONE
 from torchlopt.kfac.blocks.base import Decomposition
-from torchlopt.kfac.capture.patches import Window, patch_moments, patches
+from torchlopt.kfac.capture.patches import ConvGeometry, patch_moments, patches
 from torchlopt.kfac.curvature.inversion import decompose
 from torchlopt.linalg import gram, product
 
@@ -22,7 +22,7 @@ def pairs(low, high):
 @given(pairs(1, 4), pairs(1, 2), pairs(0, 4), pairs(1, 3), pairs(1, 6), st.sampled_from([1, 16]))
 def test_patches_and_their_moments_are_unfolds(kernel, stride, padding, dilation, size, channels):
     assume(all(n + 2 * p > d * (k - 1) for n, p, d, k in zip(size, padding, dilation, kernel, strict=True)))
-    images, window = randn(2, channels, *size), Window.of(torch.empty(1, 1, *kernel), stride, padding, dilation)
+    images, window = randn(2, channels, *size), ConvGeometry.of(torch.empty(1, 1, *kernel), stride, padding, dilation)
     rows = F.unfold(images, kernel, dilation, padding, stride).mT.flatten(0, 1)
     close(patches(images, window)[:, 0], rows)
     close(patch_moments(images, window), ((rows.T @ rows)[None], rows.sum(0)[None]))

@@ -282,7 +282,7 @@ class OwnNorm(nn.Module):
 
 def test_registered_layer_types_equal_the_built_in_ones(form, monkeypatch):
     types = {}
-    for module in (kfac.modules, kfac.recording):
+    for module in (kfac.capture.modules, kfac.capture.recording):
         monkeypatch.setattr(module, "LAYER_TYPES", types)
     kfac.register_layer_type(Transposed, "dense", weight="kernel", bias="offset", transposed=True)
     kfac.register_layer_type(OwnNorm, "scale_and_shift", inputs=OwnNorm.normalise)

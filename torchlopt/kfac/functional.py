@@ -18,7 +18,7 @@ from torchlopt.kfac import step as control
 from torchlopt.kfac.adaptive import Linearisation, twice_differentiable
 from torchlopt.kfac.capture.graph import find_upstream
 from torchlopt.kfac.capture.recording import Recording
-from torchlopt.kfac.curvature.estimator import Sweep
+from torchlopt.kfac.curvature.estimator import CurvatureEstimator
 from torchlopt.kfac.curvature.matrix import Curvature
 from torchlopt.kfac.losses.base import Loss, describe
 from torchlopt.kfac.losses.probes import Terms
@@ -172,9 +172,9 @@ class Optimizer(Settings):
         sums = None
         if self._curvature_due(state.shared):
             probes = stream(*labels if rng is None else (draw_seed(rng), ranks.rank), 0, device=device)
-            sweep = Sweep(self, curvature.blocks, leaves, self.estimation_mode, probes)
-            sweep.add(terms, batch_size)
-            sums = sweep.finish()
+            estimator = CurvatureEstimator(self, curvature.blocks, leaves, self.estimation_mode, probes)
+            estimator.add(terms, batch_size)
+            sums = estimator.finish()
         linear = [(Linearisation(terms, leaves, self.estimation_mode), 1.0)] if self._adapts_step else []
         found = torch.autograd.grad(result.loss, list(leaves.values()), allow_unused=True)
         with no_autocast(device):

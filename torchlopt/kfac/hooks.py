@@ -1,4 +1,4 @@
-"""`Watcher`: the drop-in's hooks. A forward pass is recorded, and counts once the user's backward pass reaches it."""
+"""`ModelHooks`: a forward pass is recorded, and counts once the user's backward pass reaches it."""
 
 import functools
 import weakref
@@ -15,7 +15,7 @@ from torchlopt.kfac.adaptive import Linearisation
 from torchlopt.kfac.blocks import Block
 from torchlopt.kfac.capture.graph import forget
 from torchlopt.kfac.capture.recording import Recording
-from torchlopt.kfac.curvature.estimator import Sweep
+from torchlopt.kfac.curvature.estimator import CurvatureEstimator
 from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.losses.base import Loss
 from torchlopt.kfac.losses.criteria import Declaration, Declared, Objective
@@ -52,17 +52,17 @@ class Passes:
 class _Backward:
     """One running backward pass of the user's."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep, self.task, self.weight = sweep, torch._C._current_graph_task_id(), 0.0
+    def __init__(self, estimator: CurvatureEstimator) -> None:
+        self.estimator, self.task, self.weight = estimator, torch._C._current_graph_task_id(), 0.0
         self.linearisations: list[Linearisation] = []
 
 
-class Watcher:
+class ModelHooks:
     """Hooks `model` and the objective's criteria, until `remove` or its own end. `request` gives None to idle.
 
     Attributes:
         ddp_groups: The process group of the DistributedDataParallel that the model has run in, if it has.
-        unseen: See `Sweep`.
+        unseen: See `CurvatureEstimator`.
     """
 
     def __init__(self, model: nn.Module, objective: Objective, request: Callable[[], Request | None]) -> None:
@@ -170,7 +170,7 @@ class Watcher:
             declared = declare(gradient)
             terms = Terms.of(declared.loss, 1 / declared.divisor, edge, declared.gradient)
             backward.weight = backward.weight or declared.divisor
-            backward.sweep.add([terms], terms.z.shape[:1].numel())
+            backward.estimator.add([terms], terms.z.shape[:1].numel())
             if request.linearise:
                 backward.linearisations.append(Linearisation([terms], request.params, request.mode))
         finally:
@@ -181,8 +181,10 @@ class Watcher:
             # A GradScaler skips step() on overflow, and not every loop calls our zero_grad.
             if self.passes.abandoned or (self.passes.count and not _any_gradient(request.params)):
                 self.passes = Passes()
-            sweep = Sweep(self, request.blocks, request.params, request.mode, request.key(self.passes.count))
-            self._backward = _Backward(sweep)
+            estimator = CurvatureEstimator(
+                self, request.blocks, request.params, request.mode, request.key(self.passes.count)
+            )
+            self._backward = _Backward(estimator)
             keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
             finish = functools.partial(self._finish, self._backward, keeps_graph)
             torch.autograd.Variable._execution_engine.queue_callback(finish)
@@ -190,20 +192,20 @@ class Watcher:
 
     def _finish(self, backward: _Backward, keeps_graph: bool) -> None:
         self._backward = None
-        sums = backward.sweep.finish()
+        sums = backward.estimator.finish()
         if not keeps_graph:
-            forget(self, backward.sweep.edges)
+            forget(self, backward.estimator.edges)
         if sums.blocks or backward.linearisations:
             sums.weight = backward.weight
             self.passes.sums.absorb(sums)
             self.passes.count += 1
             self.passes.linearisations += [(found, backward.weight) for found in backward.linearisations]
-            self.unseen |= backward.sweep.unseen
+            self.unseen |= backward.estimator.unseen
             self.has_measured = True
 
 
 class _Hook:
-    """Calls a watcher's method while the watcher lives. A copy, as in a copied or pickled model, does nothing."""
+    """Calls a method while its object lives. A copy, as in a copied or pickled model, does nothing."""
 
     def __init__(self, method: Callable[..., None] | None = None) -> None:
         self._method = None if method is None else weakref.WeakMethod(method)

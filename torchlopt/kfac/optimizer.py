@@ -19,8 +19,8 @@ from torchlopt.kfac import step as control
 from torchlopt.kfac.adaptive import twice_differentiable
 from torchlopt.kfac.blocks import EKFAC
 from torchlopt.kfac.curvature.sums import Sums
-from torchlopt.kfac.curvature.window import Window
-from torchlopt.kfac.hooks import Passes, Request, Watcher
+from torchlopt.kfac.curvature.window import WindowSums
+from torchlopt.kfac.hooks import ModelHooks, Passes, Request
 from torchlopt.kfac.losses.criteria import Objective
 from torchlopt.kfac.plan import Plan
 from torchlopt.optim.base import VersionedOptimizer, is_scalar, loss_for_step, only_asks_for_state, run_closure
@@ -93,7 +93,7 @@ class KFAC(VersionedOptimizer):
         super().__init__(
             model.parameters() if params is None else params, rates | {"weight_decay": weight_decay}, "kfac"
         )
-        self._watcher = Watcher(self._model, self._objective, self._request)
+        self._hooks = ModelHooks(self._model, self._objective, self._request)
         try:
             self._plan()
         except Exception:
@@ -107,17 +107,17 @@ class KFAC(VersionedOptimizer):
 
     def summary(self) -> str:
         """A table of each parameter's block and its memory."""
-        return self._plan().curvature.summary(self._watcher.unseen)
+        return self._plan().curvature.summary(self._hooks.unseen)
 
     def remove_hooks(self) -> None:
         """Leave the model as it was. The optimizer can take no further step."""
-        self._watcher.take()
-        self._watcher.remove()
+        self._hooks.take()
+        self._hooks.remove()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients. The curvature that came with them is dropped at the next backward pass."""
         super().zero_grad(set_to_none)
-        self._watcher.passes.abandoned = True
+        self._hooks.passes.abandoned = True
 
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:
         """Take one step, and fill `stats`.
@@ -129,9 +129,9 @@ class KFAC(VersionedOptimizer):
         """
         draws = GlobalDraws(next(self._model.parameters()).device) if self._settings.use_adaptive_damping else None
         with twice_differentiable() if self._settings._adapts_step else nullcontext():
-            earlier = self._watcher.passes if self._watcher.passes.count else None
+            earlier = self._hooks.passes if self._hooks.passes.count else None
             result = run_closure(closure)
-            if closure is not None and self._settings._adapts and self._watcher.passes is earlier:
+            if closure is not None and self._settings._adapts and self._hooks.passes is earlier:
                 raise ValueError(
                     "K-FAC's adaptive modes need the whole batch in the closure, and these gradients began before it. "
                     "Clear them in the closure, and accumulate inside it or not at all."
@@ -146,7 +146,7 @@ class KFAC(VersionedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_model" in state:
-            self._watcher = Watcher(self._model, self._objective, self._request)
+            self._hooks = ModelHooks(self._model, self._objective, self._request)
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_settings(group, ("lr", "momentum", "weight_decay"))
@@ -188,7 +188,7 @@ class KFAC(VersionedOptimizer):
 
     def _ranks(self) -> tuple[Ranks, bool]:
         """The processes to average over, and whether their gradients are averaged already."""
-        settings, groups = self._settings, self._watcher.ddp_groups
+        settings, groups = self._settings, self._hooks.ddp_groups
         if settings.multi_device is not None:
             return settings._ranks(), bool(groups or self._wrapper)
         if self._wrapper:
@@ -207,7 +207,7 @@ class KFAC(VersionedOptimizer):
         members, settings = members_of(self.param_groups), self._settings
         grads, plan = self._gradients(members), self._plan()
         state = SplitState(self._counters(), plan.completed(self.state))
-        if grads and only_asks_for_state(self, grads.values()) and not self._watcher.has_measured:
+        if grads and only_asks_for_state(self, grads.values()) and not self._hooks.has_measured:
             self._store(state, members)
             return
         if not grads and not several_processes():
@@ -221,7 +221,7 @@ class KFAC(VersionedOptimizer):
             grads = control.mean_gradients(ALONE if averaged else ranks, {k: widen(g) for k, g in grads.items()}, likes)
             if not grads:
                 return
-            passes = self._watcher.take()
+            passes = self._hooks.take()
             total = 1.0 if self._objective.adds_up else passes.sums.weight
             sums = self._sums(passes, plan, ranks, likes) if settings._curvature_due(state.shared) else None
             if sums is not None and not state.shared["loss_scale"] and sums.are_finite():
@@ -260,11 +260,11 @@ class KFAC(VersionedOptimizer):
                 group["damping"] = damping
         self.stats.update(control.published(stats))
         if sums is not None and not stats["skipped"]:
-            plan.warn_of_blind_spots(state.own, grads, self._watcher.unseen)
+            plan.warn_of_blind_spots(state.own, grads, self._hooks.unseen)
 
     def _check_step(self, closure: Any, result: Any) -> None:
         settings = self._settings
-        if not self._watcher.remove.alive:
+        if not self._hooks.remove.alive:
             raise RuntimeError("This KFAC's hooks were removed, so it cannot step. Build a new one.")
         if not settings._adapts:
             return
@@ -275,7 +275,7 @@ class KFAC(VersionedOptimizer):
             )
         if len({(float(group["lr"]), group["momentum"], group["damping"]) for group in self.param_groups}) > 1:
             raise ValueError("K-FAC's adaptive modes need one lr, momentum and damping. Give all groups the same.")
-        if settings._adapts_step and not self._watcher.passes.linearisations:
+        if settings._adapts_step and not self._hooks.passes.linearisations:
             raise self._saw_nothing()
 
     def _saw_nothing(self) -> RuntimeError:
@@ -292,7 +292,7 @@ class KFAC(VersionedOptimizer):
         sums.join_ranks(ranks, plan.curvature.blocks, likes)
         if window is not None:
             sums.scale(window.factor)
-        if not sums.weight and not self._watcher.has_measured:
+        if not sums.weight and not self._hooks.has_measured:
             raise self._saw_nothing()
         return sums
 
@@ -323,7 +323,7 @@ class KFAC(VersionedOptimizer):
         try:
             for param, _ in grads:
                 param.grad = None
-            with self._watcher.paused(), draws.repeated():
+            with self._hooks.paused(), draws.repeated():
                 return run_closure(closure)
         finally:
             for param, grad in grads:
@@ -338,10 +338,10 @@ class KFAC(VersionedOptimizer):
 
     def _forget_run(self) -> None:
         super()._forget_run()
-        self._watcher.take()
-        self._watcher.unseen.clear()
+        self._hooks.take()
+        self._hooks.unseen.clear()
         if self._wrapper:
-            self._wrapper["window"] = Window()
+            self._wrapper["window"] = WindowSums()
 
     # MultiSteps calls the rest.
 
@@ -351,12 +351,12 @@ class KFAC(VersionedOptimizer):
         elif any(isinstance(block, EKFAC) for block in self._plan().curvature.blocks):
             problem = "EKFAC keeps activations until its step, and a window could not be saved with those"
         else:
-            self._wrapper.update(window=Window(), ranks=ranks)
+            self._wrapper.update(window=WindowSums(), ranks=ranks)
             return
         raise ValueError(f"{problem}. Drop MultiSteps, and call backward() for each micro-batch before one step.")
 
     def _end_micro_batch(self, weight: float) -> None:
-        passes, window = self._watcher.take(), self._wrapper["window"]
+        passes, window = self._hooks.take(), self._wrapper["window"]
         if weight:
             window.count += passes.count
             window.sums.absorb(self._as_one_batch(passes, weight))
@@ -365,11 +365,11 @@ class KFAC(VersionedOptimizer):
         self._wrapper["window"].factor = factor
 
     def _clear_window(self) -> None:
-        self._wrapper["window"] = Window()
+        self._wrapper["window"] = WindowSums()
 
     def _saved_window(self) -> SplitState:
         plan = self._plan()
         return self._wrapper["window"].saved(plan.curvature, plan.params)
 
     def _load_window(self, saved: SplitState) -> None:
-        self._wrapper["window"] = Window.loaded(self._plan().curvature, saved)
+        self._wrapper["window"] = WindowSums.loaded(self._plan().curvature, saved)

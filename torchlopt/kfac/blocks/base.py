@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from torchlopt.kfac.capture.layer_grads import Evidence
+from torchlopt.kfac.capture.layer_grads import LayerGrads
 from torchlopt.kfac.capture.layers import Layer
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -30,7 +30,7 @@ class Decomposition(NamedTuple):
 
 
 class Block(ABC):
-    """Turns evidence into sums, sums into statistics, and their moving averages into a preconditioner.
+    """Turns a layer's gradients into sums, sums into statistics, and their moving averages into a preconditioner.
 
     It holds no tensor, and changes none of the state's.
     """
@@ -56,12 +56,12 @@ class Block(ABC):
         """Every sum that a batch can give."""
         return self.state_shapes()
 
-    def measure_inputs(self, evidence: Evidence) -> Tensors:
+    def measure_inputs(self, grads: LayerGrads) -> Tensors:
         """The sums that are the same for every probe."""
         return {}
 
     @abstractmethod
-    def measure(self, evidence: Evidence) -> Tensors:
+    def measure(self, grads: LayerGrads) -> Tensors:
         """One probe's sums."""
 
     def statistics(self, sums: Tensors) -> Tensors:

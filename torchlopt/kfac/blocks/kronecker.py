@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlopt.kfac.blocks.base import INPUT, Block, BlockState, Decomposition, Shapes, Tensors, add_into
 from torchlopt.kfac.capture.calls import Call, MatrixCall, second_moments
-from torchlopt.kfac.capture.layer_grads import Evidence, appended_to
+from torchlopt.kfac.capture.layer_grads import LayerGrads, appended_to
 from torchlopt.linalg import product
 
 # The sums of a tied layer's transposed uses, whose inputs lie on the other side.
@@ -43,20 +43,20 @@ class Kronecker(Block):
             }
         return shapes
 
-    def measure_inputs(self, evidence: Evidence) -> Tensors:
+    def measure_inputs(self, grads: LayerGrads) -> Tensors:
         sums: Tensors = {}
-        for call, d in evidence.matrix_calls():
+        for call, d in grads.matrix_calls():
             kind, (side, _) = self._kind(call)
-            total, rows = self._input_sum(call, d.dtype, self._diagonal[side], evidence.batch_size)
+            total, rows = self._input_sum(call, d.dtype, self._diagonal[side], grads.batch_size)
             add_into(sums, {f"{INPUT}{kind}A": total, f"{INPUT}{kind}rows": d.new_full((), rows)})
         return sums
 
-    def measure(self, evidence: Evidence) -> Tensors:
+    def measure(self, grads: LayerGrads) -> Tensors:
         sums: Tensors = {}
-        for call, d in evidence.matrix_calls():
+        for call, d in grads.matrix_calls():
             kind, (_, side) = self._kind(call)
-            add_into(sums, {f"{kind}G": self._output_sum(call, d, self._diagonal[side], evidence.batch_size)})
-        for stack in evidence.whole_gradients():
+            add_into(sums, {f"{kind}G": self._output_sum(call, d, self._diagonal[side], grads.batch_size)})
+        for stack in grads.whole_gradients():
             # With no rows to go by, the factors are the two partial traces of the gradients' outer products.
             stack = stack.mT if self.layer.transposed else stack
             outputs, inputs = stack.permute(0, 3, 1, 2).flatten(0, 1), stack.transpose(1, 2).flatten(0, 1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchlopt._precision import widen
 from torchlopt.kfac.capture.layers import MATRIX_TAGS, Layer, Use
-from torchlopt.kfac.capture.patches import Window, patch_moments, patches
+from torchlopt.kfac.capture.patches import ConvGeometry, patch_moments, patches
 from torchlopt.linalg import gram
 
 
@@ -144,14 +144,14 @@ class EmbeddingCall(MatrixCall):
 class ConvCall(MatrixCall):
     """A row for each example and output position."""
 
-    def __init__(self, use: Use, output: Tensor, images: Tensor, window: Window) -> None:
+    def __init__(self, use: Use, output: Tensor, images: Tensor, geometry: ConvGeometry) -> None:
         super().__init__(use, output)
-        self._window = window
-        self._images = images.detach() if images.ndim == len(window.kernel) + 2 else images.detach().unsqueeze(0)
-        self._positions = self.shape[-len(window.kernel) :].numel()
+        self._geometry = geometry
+        self._images = images.detach() if images.ndim == len(geometry.kernel) + 2 else images.detach().unsqueeze(0)
+        self._positions = self.shape[-len(geometry.kernel) :].numel()
 
     def input_rows(self, dtype: torch.dtype) -> Tensor:
-        return patches(self._images.to(dtype), self._window)
+        return patches(self._images.to(dtype), self._geometry)
 
     def output_rows(self, d: Tensor) -> Tensor:
         return self._by_channel(d).permute(0, 3, 1, 2).flatten(0, 1)
@@ -165,7 +165,7 @@ class ConvCall(MatrixCall):
     def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
         if diagonal:
             return super().input_sum(dtype, diagonal, appended)
-        products, sums = patch_moments(self._images.to(dtype), self._window)
+        products, sums = patch_moments(self._images.to(dtype), self._geometry)
         return (
             products if appended is None else _border(F.pad(products, (0, 1, 0, 1)), sums, self.count_rows(), appended)
         )
@@ -178,7 +178,7 @@ class ConvCall(MatrixCall):
         return (planes @ planes.mT).sum(0)
 
     def _by_channel(self, d: Tensor) -> Tensor:
-        return d.reshape(len(self._images), self._window.groups, -1, self._positions)
+        return d.reshape(len(self._images), self._geometry.groups, -1, self._positions)
 
 
 class ScaleCall(Call):

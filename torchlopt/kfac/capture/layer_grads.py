@@ -14,7 +14,7 @@ from torchlopt.kfac.capture.layers import Layer
 _CHUNK_ELEMENTS = 2**22
 
 
-class Evidence(NamedTuple):
+class LayerGrads(NamedTuple):
     """The probe's gradient d at the output of each call. Where no call was seen, its gradient for the layer."""
 
     layer: Layer

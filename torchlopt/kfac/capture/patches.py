@@ -13,7 +13,7 @@ from torchlopt.linalg import gram
 _MIN_STRIP_WIDTH = 16
 
 
-class Window(NamedTuple):
+class ConvGeometry(NamedTuple):
     """How a kernel slides, by spatial axis. `padding` holds the zeros before and after."""
 
     kernel: tuple[int, ...]
@@ -30,7 +30,7 @@ class Window(NamedTuple):
         padding: int | str | Sequence[int] = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
-    ) -> "Window":
+    ) -> "ConvGeometry":
         """From the arguments of `F.conv2d` and its kin."""
         kernel = tuple(weight.shape[2:])
 
@@ -45,43 +45,43 @@ class Window(NamedTuple):
         return cls(kernel, by_axis(stride), tuple((n // 2, n - n // 2) for n in totals), by_axis(dilation), groups)
 
 
-def patches(images: Tensor, window: Window) -> Tensor:
+def patches(images: Tensor, geometry: ConvGeometry) -> Tensor:
     """Shape (examples * positions, groups, inputs), with inputs ordered like `weight.flatten(1)`."""
-    rows = _rows(images, window)
-    return rows.unflatten(-1, (math.prod(window.kernel), -1)).mT.flatten(-2)
+    rows = _rows(images, geometry)
+    return rows.unflatten(-1, (math.prod(geometry.kernel), -1)).mT.flatten(-2)
 
 
-def patch_moments(images: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+def patch_moments(images: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
     """The sums over all patches of a a^T and of a, for each group."""
-    strip_width = images.shape[1] * math.prod(window.kernel[1:])
-    if window.groups == 1 and window.stride[0] == 1 and window.kernel[0] > 1 and strip_width >= _MIN_STRIP_WIDTH:
-        products, sums = _moments_by_strips(images, window)
+    strip_width = images.shape[1] * math.prod(geometry.kernel[1:])
+    if geometry.groups == 1 and geometry.stride[0] == 1 and geometry.kernel[0] > 1 and strip_width >= _MIN_STRIP_WIDTH:
+        products, sums = _moments_by_strips(images, geometry)
     else:
-        rows = _rows(images, window)
+        rows = _rows(images, geometry)
         products, sums = gram(rows.transpose(0, 1)), rows.sum(0)
     groups, width = sums.shape
-    taps = math.prod(window.kernel)
+    taps = math.prod(geometry.kernel)
     products = products.view(groups, taps, width // taps, taps, width // taps).permute(0, 2, 1, 4, 3)
     return products.reshape(groups, width, width), sums.view(groups, taps, -1).mT.reshape(groups, width)
 
 
-def _rows(images: Tensor, window: Window) -> Tensor:
+def _rows(images: Tensor, geometry: ConvGeometry) -> Tensor:
     """The patches with channels last, which copies several times as fast as the weight's order."""
-    axes = len(window.kernel)
-    windows = _unfolded(_padded(images, window), window, range(axes)).unflatten(axes + 1, (window.groups, -1))
+    axes = len(geometry.kernel)
+    windows = _unfolded(_padded(images, geometry), geometry, range(axes)).unflatten(axes + 1, (geometry.groups, -1))
     return windows.movedim(axes + 2, -1).flatten(axes + 2).flatten(0, axes)
 
 
-def _moments_by_strips(images: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+def _moments_by_strips(images: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
     """Unfold all axes but the first. Taps along that one see the same image rows, shifted, so they share products.
 
     For a kernel of height k, this is 1/k of the arithmetic and of the memory.
     """
-    axes, taps, dilation = len(window.kernel), window.kernel[0], window.dilation[0]
-    windows = _unfolded(_padded(images, window), window, range(1, axes)).movedim(axes + 1, -1).transpose(0, 1)
+    axes, taps, dilation = len(geometry.kernel), geometry.kernel[0], geometry.dilation[0]
+    windows = _unfolded(_padded(images, geometry), geometry, range(1, axes)).movedim(axes + 1, -1).transpose(0, 1)
     strips = windows.flatten(axes + 1).flatten(1, axes).contiguous()
     height, _, width = strips.shape
-    positions, (before, after) = height - dilation * (taps - 1), window.padding[0]
+    positions, (before, after) = height - dilation * (taps - 1), geometry.padding[0]
     products = strips.new_empty(taps, width, taps, width)
     for gap in range(taps):
         first, last, shift = before, height - after - gap * dilation, gap * dilation
@@ -95,18 +95,18 @@ def _moments_by_strips(images: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     return products.view(1, taps * width, taps * width), sums.unsqueeze(0)
 
 
-def _padded(images: Tensor, window: Window) -> Tensor:
+def _padded(images: Tensor, geometry: ConvGeometry) -> Tensor:
     last = images.movedim(1, -1)
-    if not any(map(any, window.padding)):
+    if not any(map(any, geometry.padding)):
         return last.contiguous()
-    axes = list(zip(images.shape[2:], window.padding, strict=True))
+    axes = list(zip(images.shape[2:], geometry.padding, strict=True))
     padded = last.new_zeros(len(last), *(size + sum(sides) for size, sides in axes), last.shape[-1])
     padded[:, *(slice(before, before + size) for size, (before, _) in axes)] = last
     return padded
 
 
-def _unfolded(padded: Tensor, window: Window, axes: range) -> Tensor:
+def _unfolded(padded: Tensor, geometry: ConvGeometry, axes: range) -> Tensor:
     for axis in axes:
-        span = window.dilation[axis] * (window.kernel[axis] - 1) + 1
-        padded = padded.unfold(axis + 1, span, window.stride[axis])[..., :: window.dilation[axis]]
+        span = geometry.dilation[axis] * (geometry.kernel[axis] - 1) + 1
+        padded = padded.unfold(axis + 1, span, geometry.stride[axis])[..., :: geometry.dilation[axis]]
     return padded

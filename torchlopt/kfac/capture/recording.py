@@ -15,7 +15,7 @@ from torchlopt.kfac.capture.calls import Call, ConvCall, DenseCall, EmbeddingCal
 from torchlopt.kfac.capture.graph import mark
 from torchlopt.kfac.capture.layers import Slot, Use
 from torchlopt.kfac.capture.modules import LAYER_TYPES, registered_type
-from torchlopt.kfac.capture.patches import Window
+from torchlopt.kfac.capture.patches import ConvGeometry
 from torchlopt.kfac.losses.base import Loss
 
 
@@ -76,10 +76,12 @@ class Recording(TorchFunctionMode):
         return DenseCall(Use("dense", self.slot(weight), bias_slot, transposed, by_hand=by_hand), y, x)
 
     def conv(
-        self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, by_hand: bool = False
+        self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, by_hand: bool = False
     ) -> Call:
         """The call of a convolution."""
-        return ConvCall(Use("conv", self.slot(weight), self.slot(bias), False, window.groups, by_hand), y, x, window)
+        return ConvCall(
+            Use("conv", self.slot(weight), self.slot(bias), False, geometry.groups, by_hand), y, x, geometry
+        )
 
     def embedding(self, y: Tensor, x: Tensor, weight: Tensor, padding_idx: int | None, by_hand: bool = False) -> Call:
         """The call of a look-up."""
@@ -194,7 +196,7 @@ def _matmul(rec: Recording, y: Tensor, input: Tensor, other: Any = None, **_: An
 
 
 def _conv(rec: Recording, y: Tensor, input: Tensor, weight: Tensor, bias: Any = None, *how: Any, **named: Any) -> Call:
-    return rec.conv(y, input, weight, bias, Window.of(weight, *how, **named))
+    return rec.conv(y, input, weight, bias, ConvGeometry.of(weight, *how, **named))
 
 
 def _embedding(rec: Recording, y: Tensor, input: Tensor, weight: Tensor, padding_idx: Any = None, **_: Any) -> Call:

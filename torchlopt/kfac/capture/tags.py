@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchlopt.kfac.capture.patches import Window
+from torchlopt.kfac.capture.patches import ConvGeometry
 from torchlopt.kfac.capture.recording import OPEN, axes_spanned
 from torchlopt.kfac.losses.base import Loss, SigmoidCrossEntropy, SoftmaxCrossEntropy, SquaredError
 
@@ -68,9 +68,9 @@ def register_conv(
     groups: int = 1,
 ) -> Tensor:
     """Tag `y = F.conv2d(x, weight, bias, ...)`, or the same in one or three dimensions. Returns `y`."""
-    window = Window.of(weight, stride, padding, dilation, groups)
+    geometry = ConvGeometry.of(weight, stride, padding, dilation, groups)
     for recording in OPEN.recordings:
-        recording.keep(y, recording.conv(y, x, weight, bias, window, by_hand=True))
+        recording.keep(y, recording.conv(y, x, weight, bias, geometry, by_hand=True))
     return y
 
 

@@ -1,4 +1,4 @@
-"""`Sweep`: backpropagating probes through one batch's graph, and measuring each block."""
+"""`CurvatureEstimator`: backpropagating probes through one batch's graph, and measuring each block."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,13 @@ from torchlopt.kfac.blocks import EKFAC, Block
 from torchlopt.kfac.blocks.base import add_into
 from torchlopt.kfac.capture.calls import Call
 from torchlopt.kfac.capture.graph import find_upstream
-from torchlopt.kfac.capture.layer_grads import Evidence
+from torchlopt.kfac.capture.layer_grads import LayerGrads
 from torchlopt.kfac.capture.layers import Slot
 from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.losses.probes import Terms, exact_probes, is_exact, single_probe
 
 
-class Sweep:
+class CurvatureEstimator:
     """Losses can be added one by one, as a backward pass reaches them. Their curvatures add up.
 
     Attributes:
@@ -117,11 +117,11 @@ class Sweep:
             is_whole = index in self._by_gradient and any(slot.key in gradients for slot in layer.slots)
             if not outputs and not is_whole:
                 continue
-            evidence = Evidence(layer, outputs, layer.join(gradients) if is_whole else None, self._batch_size)
+            grads = LayerGrads(layer, outputs, layer.join(gradients) if is_whole else None, self._batch_size)
             new = {call: d for call, d in outputs.items() if (index, call) not in self._inputs_seen}
             self._inputs_seen.update((index, call) for call in new)
             sums = self._sums.blocks.setdefault(index, {})
-            add_into(sums, block.measure_inputs(evidence._replace(outputs=new)))
-            add_into(sums, block.measure(evidence))
+            add_into(sums, block.measure_inputs(grads._replace(outputs=new)))
+            add_into(sums, block.measure(grads))
             if isinstance(block, EKFAC):
-                self._sums.kept.append((index, evidence, 1.0))
+                self._sums.kept.append((index, grads, 1.0))

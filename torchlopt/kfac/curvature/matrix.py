@@ -99,9 +99,9 @@ class Curvature:
         """Put EKFAC's new diagonals into `states`, whose bases must be this step's."""
         blocks = {index: block for index in sorted(sums.blocks) if isinstance(block := self.blocks[index], EKFAC)}
         scales = {index: torch.zeros_like(states[index]["scales"]) for index in blocks if states[index]["ready"]}
-        for index, evidence, share in sums.kept:
+        for index, grads, share in sums.kept:
             if index in scales:
-                add_into(scales, {index: share * blocks[index].measure_scales(states[index], evidence)})
+                add_into(scales, {index: share * blocks[index].measure_scales(states[index], grads)})
         ranks.sum_(list(scales.values()))
         for index, value in scales.items():
             state = states[index]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlopt._distributed import Ranks
 from torchlopt.kfac.blocks.base import INPUT, Block, Tensors, add_into
-from torchlopt.kfac.capture.layer_grads import Evidence
+from torchlopt.kfac.capture.layer_grads import LayerGrads
 
 
 @dataclass
@@ -19,13 +19,13 @@ class Sums:
         blocks: By the block's position. The input's sums are totals, and the probes' are means over the passes.
         loss_scale: The mean over the passes of the sum of all terms' coefficients, which is 1 for a mean loss.
         weight: The total weight of the passes, or 0 if there are none.
-        kept: Evidence for EKFAC, by the block's position, each with its share in the mean.
+        kept: The layers' gradients for EKFAC, by the block's position, each with its share in the mean.
     """
 
     blocks: dict[int, Tensors] = field(default_factory=dict)
     loss_scale: float = 0.0
     weight: float = 0.0
-    kept: list[tuple[int, Evidence, float]] = field(default_factory=list)
+    kept: list[tuple[int, LayerGrads, float]] = field(default_factory=list)
 
     def absorb(self, other: "Sums") -> None:
         """Take in further passes. `other` is used up."""
@@ -49,7 +49,7 @@ class Sums:
                 if not name.startswith(INPUT):
                     value.mul_(factor)
         self.loss_scale *= factor
-        self.kept = [(index, evidence, share * factor) for index, evidence, share in self.kept]
+        self.kept = [(index, grads, share * factor) for index, grads, share in self.kept]
 
     def join_ranks(self, ranks: Ranks, blocks: Sequence[Block], likes: Mapping[str, Tensor]) -> None:
         """Absorb the other ranks' sums. `likes` give each parameter's working dtype and device."""

@@ -1,4 +1,4 @@
-"""`Window`: the curvature of the micro-batches that a `MultiSteps` around `KFAC` has accepted."""
+"""`WindowSums`: the curvature of the micro-batches that a `MultiSteps` around `KFAC` has accepted."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +10,7 @@ from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.optim.state import Entries, SplitState
 
 
-class Window:
+class WindowSums:
     """`count` numbers the passes, whose probes must differ. `factor` is set when the window closes."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Window:
         )
 
     @classmethod
-    def loaded(cls, curvature: Curvature, saved: SplitState) -> "Window":
+    def loaded(cls, curvature: Curvature, saved: SplitState) -> "WindowSums":
         """Undo `saved`."""
         window = cls()
         window.count = saved.shared["sums/passes"]
