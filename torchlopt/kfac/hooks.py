@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.nn.parallel import DistributedDataParallel
 
 from torchlopt.kfac.adaptive import Linearisation
 from torchlopt.kfac.blocks import Block
+from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.capture.graph import forget
 from torchlopt.kfac.capture.recording import Recording
 from torchlopt.kfac.curvature.estimator import CurvatureEstimator
@@ -53,7 +53,7 @@ class _Backward:
     """One running backward pass of the user's."""
 
     def __init__(self, estimator: CurvatureEstimator) -> None:
-        self.estimator, self.task, self.weight = estimator, torch._C._current_graph_task_id(), 0.0
+        self.estimator, self.task, self.weight = estimator, _autograd.backward_id(), 0.0
         self.linearisations: list[Linearisation] = []
 
 
@@ -107,7 +107,7 @@ class ModelHooks:
     def _before_model(self, *_: Any) -> None:
         # One is still open if the model calls itself, or after a KeyboardInterrupt.
         self._close()
-        if (ddp := DistributedDataParallel._active_ddp_module) is not None:
+        if (ddp := _autograd.running_ddp()) is not None:
             self.ddp_groups = [ddp.process_group]
         if (request := self._wanted()) is not None:
             self._recording = Recording(self, request.params if request.blocks else {}).__enter__()
@@ -116,7 +116,7 @@ class ModelHooks:
         if self._recording is None:
             return
         found: list[tuple[Tensor, Declaration]] = []
-        first_new_node = torch.autograd._get_sequence_nr()
+        first_new_node = _autograd.next_node_number()
         try:
             request = self._request()
             # The output is None if the forward pass raised.
@@ -127,7 +127,7 @@ class ModelHooks:
             found += [(loss.outputs, _registered(loss)) for loss in self._recording.losses]
         finally:
             self._close()
-        if any(z.grad_fn is not None and z.grad_fn._sequence_nr() >= first_new_node for z, _ in found):
+        if any(_autograd.is_made_since(z, first_new_node) for z, _ in found):
             raise ValueError(
                 "KFAC's output_fn or loss function computed a new tensor, which your loss does not read. It may only "
                 "pick from the model's output: do the slicing in the model, or pass the criterion as loss=."
@@ -147,7 +147,7 @@ class ModelHooks:
         edge = get_gradient_edge(z)
         node, number = edge.node, edge.output_nr
         # Accelerate returns a float32 copy of the logits, which a loss inside the model does not pass through.
-        if type(node).__name__ == "ToCopyBackward0" and not hasattr(node.next_functions[0][0], "variable"):
+        if _autograd.is_cast(node) and _autograd.leaf_of(node.next_functions[0][0]) is None:
             node, number = node.next_functions[0]  # type: ignore[assignment]
         # The hook must not hold its node: Python cannot collect a cycle through the graph.
         waiting = [declare]
@@ -156,11 +156,11 @@ class ModelHooks:
             if waiting and not _probing and (gradient := gradients[number]) is not None:
                 declare = waiting.pop()
                 if criterion_calls in (None, self._criterion_calls):
-                    self._measure(GradientEdge(torch._C._current_autograd_node(), number), declare, gradient.detach())
+                    self._measure(GradientEdge(_autograd.running_node(), number), declare, gradient.detach())
 
         node.register_prehook(reached)
 
-    @torch._disable_dynamo
+    @_autograd.runs_eagerly
     def _measure(self, edge: GradientEdge, declare: Declaration, gradient: Tensor) -> None:
         if (request := self._request()) is None:
             return
@@ -177,7 +177,7 @@ class ModelHooks:
             _probing.pop()
 
     def _backward_of(self, request: Request) -> _Backward:
-        if self._backward is None or self._backward.task != torch._C._current_graph_task_id():
+        if self._backward is None or self._backward.task != _autograd.backward_id():
             # A GradScaler skips step() on overflow, and not every loop calls our zero_grad.
             if self.passes.abandoned or (self.passes.count and not _any_gradient(request.params)):
                 self.passes = Passes()
@@ -185,9 +185,7 @@ class ModelHooks:
                 self, request.blocks, request.params, request.mode, request.key(self.passes.count)
             )
             self._backward = _Backward(estimator)
-            keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
-            finish = functools.partial(self._finish, self._backward, keeps_graph)
-            torch.autograd.Variable._execution_engine.queue_callback(finish)
+            _autograd.after_backward(functools.partial(self._finish, self._backward, _autograd.backward_keeps_graph()))
         return self._backward
 
     def _finish(self, backward: _Backward, keeps_graph: bool) -> None:
@@ -217,7 +215,7 @@ class _Hook:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    @torch._disable_dynamo
+    @_autograd.runs_eagerly
     def _run(self, *arguments: Any) -> None:
         if self._method is not None and (method := self._method()) is not None:
             method(*arguments)

@@ -18,6 +18,7 @@ from torchlopt.kfac import settings as defaults
 from torchlopt.kfac import step as control
 from torchlopt.kfac.adaptive import twice_differentiable
 from torchlopt.kfac.blocks import EKFAC
+from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.curvature.window import WindowSums
 from torchlopt.kfac.hooks import ModelHooks, Passes, Request
@@ -201,7 +202,7 @@ class KFAC(VersionedOptimizer):
         )
 
     # Under torch.compile the step runs eagerly, as it branches on counters and reads values.
-    @torch._disable_dynamo
+    @_autograd.runs_eagerly
     @torch.no_grad()
     def _step(self, closure: Any, result: Any, given_loss: Tensor | float | None, draws: GlobalDraws | None) -> None:
         members, settings = members_of(self.param_groups), self._settings

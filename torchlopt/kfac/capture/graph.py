@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.capture.calls import Call
 
 
@@ -18,7 +19,7 @@ class Upstream(NamedTuple):
 
 def mark(owner: object, output: Tensor, call: Call) -> None:
     """Keep `call` with the operation that made `output`."""
-    base = output._base
+    base = _autograd.base_of(output)
     # An in-place operation on a view takes the view's node out of the graph, and leaves the base's.
     if base is not None and base.numel() == output.numel() and base.is_contiguous() and output.is_contiguous():
         output = base
@@ -39,13 +40,13 @@ def find_upstream(owner: object, edges: Iterable[GradientEdge]) -> Upstream:
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
-        if type(node).__name__ == "CheckpointFunctionBackward":
+        if _autograd.is_reentrant_checkpoint(node):
             raise RuntimeError(
                 "K-FAC cannot measure curvature through reentrant activation checkpointing. "
                 "Pass use_reentrant=False to torch.utils.checkpoint."
             )
-        if hasattr(node, "variable"):
-            found.leaves.add(id(node.variable))
+        if (leaf := _autograd.leaf_of(node)) is not None:
+            found.leaves.add(id(leaf))
         found.calls.extend((GradientEdge(node, number), calls) for number, calls in _marks(node).get(owner, {}).items())
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:

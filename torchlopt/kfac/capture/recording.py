@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchlopt._precision import widen
+from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.capture.calls import Call, ConvCall, DenseCall, EmbeddingCall, ScaleCall
 from torchlopt.kfac.capture.graph import mark
 from torchlopt.kfac.capture.layers import Slot, Use
@@ -67,7 +68,7 @@ class Recording(TorchFunctionMode):
         self, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, by_hand: bool = False
     ) -> Call:
         """The call of a matrix product. Its weight may be a transposed view of a parameter."""
-        base = weight._base
+        base = _autograd.base_of(weight)
         if base is not None and not self.slot(weight) and base.ndim == 2 and weight.is_set_to(base.T):
             weight, transposed = base, not transposed
         bias_slot = (
@@ -102,7 +103,7 @@ class Recording(TorchFunctionMode):
         return ScaleCall(use, y, normalised, trailing)
 
     # A compiled graph would hide the operation's node.
-    @torch._disable_dynamo
+    @_autograd.runs_eagerly
     def _run(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             return self._attention(types, args, kwargs)
@@ -160,7 +161,8 @@ class _AttentionProjections(TorchFunctionMode):
     def _slot(self, tensor: Tensor | None, start: int) -> Slot | None:
         if tensor is None:
             return None
-        param = tensor if self._recording.slot(tensor) or tensor._base is None else tensor._base
+        base = _autograd.base_of(tensor)
+        param = tensor if self._recording.slot(tensor) or base is None else base
         slot = self._recording.slot(param)
         if slot is None or len(param) == self._width:
             return slot

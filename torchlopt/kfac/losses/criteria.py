@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlopt._precision import widen
+from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.losses.base import (
     Loss,
     SigmoidCrossEntropy,
@@ -167,7 +168,7 @@ def _misfit(name: str, output: Any, class_dim: int) -> str | None:
         return "that needs the predictions, not the loss. Give KFAC the module that returns them, or the criterion."
     if name == "cross_entropy" and (problem := class_axis_problem(output, class_dim)):
         return f"{problem}. Name the loss that you train with, as in loss='mse' or 'binary_cross_entropy'."
-    if name == "binary_cross_entropy" and type(output.grad_fn).__name__ == "SigmoidBackward0":
+    if name == "binary_cross_entropy" and _autograd.is_sigmoid(output.grad_fn):
         return "that needs logits, and these come from a sigmoid. Drop it, and train with nn.BCEWithLogitsLoss."
     return None
 
