@@ -31,6 +31,8 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 write(Path(folder))
                 _pack(Path(folder), path)
+    if not (path := stored.DATA / "surface.json").exists():
+        path.write_text(writers.surface_json(checkout / "conf"), "utf-8")
 
 
 def _pack(folder, path):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import torchlopt
+from tests.release import stored
 from torchlopt import accumulate, kfac, learned
 
 STEPS_BEFORE, STEPS_AFTER, NAN_STEP, NUM_STEPS = 5, 4, 2, 25
@@ -46,9 +47,8 @@ def pattern(shape, seed):
 
 
 def theta_of(rule):
-    """Weights with no zero among them, so that every term of a rule matters."""
-    first = rule.init(torch.Generator().manual_seed(0))
-    return {name: value + 0.1 * pattern(value.shape, seed) for seed, (name, value) in enumerate(first.items())}
+    """The stored weights. A state dict is tied to their bits, which a new draw on another CPU need not repeat."""
+    return stored.load("weights", f"{rule.name}.theta.pt")
 
 
 def filled(model, scale):
@@ -87,6 +87,10 @@ def train(run, steps):
             optimizer.step(partial(_backward, model, optimizer, criterion, step))
 
 
+def go_on(run):
+    train(run, range(STEPS_BEFORE, STEPS_BEFORE + STEPS_AFTER))
+
+
 def _give_gradients(model, optimizer, step):
     for index, param in enumerate(model):
         param.grad = pattern(param.shape, 10 * step + index + 20) + 0.5 * pattern(param.shape, index + 7)
@@ -116,7 +120,16 @@ def helm_v1(fused):
     return model, torchlopt.LearnedOptimizer(groups, "helm-v1", NUM_STEPS, fused=fused), None
 
 
-def _given(build):
+def whole_helm_v1_run(fused):
+    """The parameters before and after all its steps, with one more that is skipped."""
+    run = helm_v1(fused)
+    start = snapshot(run[0])
+    train(run, range(NUM_STEPS + 1))
+    return start, snapshot(run[0])
+
+
+def given(build):
+    """A run on given gradients, of the optimizer that `build` makes from the parameters."""
     model = tensors((4, 3), (3,))
     return model, build(model.parameters()), None
 
@@ -126,7 +139,7 @@ def _learned(rule, params):
 
 
 def _transformed(transform):
-    return _given(lambda params: torchlopt.TransformOptimizer(params, transform, 0.5, 0.01, num_steps=NUM_STEPS))
+    return given(lambda params: torchlopt.TransformOptimizer(params, transform, 0.5, 0.01, num_steps=NUM_STEPS))
 
 
 def _kfac(criterion=nn.CrossEntropyLoss, watched=False, **settings):
@@ -160,7 +173,6 @@ _TRANSFORMS = {
     "trace": torchlopt.chain(accumulate.trace(0.9, accumulator_dtype=torch.float64), torchlopt.scale(-0.1)),
     "ema": torchlopt.chain(accumulate.ema(0.9), torchlopt.scale(-0.1)),
     "multi_steps": accumulate.MultiSteps(torchlopt.adam(0.01), 3, should_skip_update_fn=_SMALL_UPDATES),
-    "opt_fn": RULES["mlp"].opt_fn(theta_of(RULES["mlp"])),
 }
 _EXACT = {"estimation_mode": "ggn_exact", "damping": 0.03}
 _ADAPTIVE = {"use_adaptive_learning_rate": True, "use_adaptive_momentum": True, "use_adaptive_damping": True}
@@ -175,20 +187,21 @@ _KFAC = {
     "unfactored": _EXACT | {"layer_tag_to_block_cls": {"dense": kfac.Diagonal, "conv": kfac.Full}},
     "capped": _EXACT | {"layer_tag_to_block_cls": {"dense": kfac.Kronecker}, "max_factor_size": 5},
 }
-_ADAMW = partial(_given, partial(torch.optim.AdamW, lr=0.01))
-_HELM = partial(_given, partial(torchlopt.LearnedOptimizer, weights="helm-v1", num_steps=NUM_STEPS))
+_ADAMW = partial(given, partial(torch.optim.AdamW, lr=0.01))
+_HELM = partial(given, partial(torchlopt.LearnedOptimizer, weights="helm-v1", num_steps=NUM_STEPS))
 
 # Each builds a fresh run.
 RUNS = {
     "helm_v1_fused": partial(helm_v1, True),
     "helm_v1_plain": partial(helm_v1, False),
-    **{f"learned_{name}": partial(_given, partial(_learned, rule)) for name, rule in RULES.items()},
+    **{f"learned_{name}": partial(given, partial(_learned, rule)) for name, rule in RULES.items()},
     **{f"transform_{name}": partial(_transformed, transform) for name, transform in _TRANSFORMS.items()},
+    "transform_opt_fn": lambda: _transformed(RULES["mlp"].opt_fn(theta_of(RULES["mlp"]))),
     **{f"kfac_{name}": partial(_kfac, **settings) for name, settings in _KFAC.items()},
     "multi_steps_adamw": partial(_windowed, _ADAMW, 3, should_skip_update_fn=accumulate.skip_not_finite),
     "multi_steps_summed": partial(_windowed, _ADAMW, growing_window, False, _SMALL_UPDATES, torch.float64),
     "multi_steps_helm": partial(_windowed, _HELM, 3),
-    "multi_steps_velo": partial(_windowed, partial(_given, partial(_learned, RULES["velo"])), 3),
+    "multi_steps_velo": partial(_windowed, partial(given, partial(_learned, RULES["velo"])), 3),
     "multi_steps_kfac": partial(_windowed, partial(_kfac, **_EXACT), 3),
     "multi_steps_kfac_criterion": partial(_windowed, partial(_kfac, watched=True), 3),
 }

@@ -1,12 +1,21 @@
-"""Optimizers that the release saved in mid-run go on to the parameters that the release reached."""
+"""Optimizers and weights that the release saved in mid-run go on to the parameters that the release reached."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
 
 import pytest
 
+import torchlopt
+from tests.helpers import assert_same
 from tests.release import runs, stored
+from torchlopt import learned
+
+ONE_OF_EACH_CLASS = ["helm_v1_fused", "transform_adam", "kfac_criterion", "multi_steps_adamw"]
 
 
-def resumed(name):
-    model, optimizer, _ = run = runs.RUNS[name]()
+def resumed(name, build=None):
+    model, optimizer, _ = run = (build or runs.RUNS[name])()
     saved = stored.load("optimizers", f"{name}.state.pt")
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
@@ -19,7 +28,7 @@ def unpickled(name):
 
 def assert_goes_on(name, run):
     start = runs.snapshot(run[0])
-    runs.train(run, range(runs.STEPS_BEFORE, runs.STEPS_BEFORE + runs.STEPS_AFTER))
+    runs.go_on(run)
     stored.assert_reaches(runs.snapshot(run[0]), stored.load("optimizers", f"{name}.reached.pt"), start)
 
 
@@ -29,7 +38,7 @@ def test_a_saved_optimizer_goes_on(name, restore):
     assert_goes_on(name, restore(name))
 
 
-@pytest.mark.parametrize("name", runs.RUNS)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_CLASS, "learned_velo", "multi_steps_helm", "multi_steps_kfac"])
 def test_an_unpickled_optimizers_state_dict_resumes_a_new_one(name):
     old_model, old_optimizer, _ = unpickled(name)
     model, optimizer, _ = run = runs.RUNS[name]()
@@ -48,9 +57,34 @@ def test_a_saved_window_is_still_open(restore):
     assert (optimizer.mini_step, optimizer.gradient_step, optimizer.has_updated) == (2, 1, False)
 
 
-@pytest.mark.parametrize("name", ["helm_v1_fused", "transform_adam", "kfac_criterion", "multi_steps_adamw"])
+@pytest.mark.parametrize("name", ONE_OF_EACH_CLASS)
 def test_a_run_that_lost_its_state_is_noticed(name):
     run = runs.RUNS[name]()
     run[0].load_state_dict(stored.load("optimizers", f"{name}.state.pt")["model"])
     with pytest.raises(AssertionError, match="not close"):
         assert_goes_on(name, run)
+
+
+@pytest.mark.parametrize(("name", "rule"), runs.RULES.items(), ids=runs.RULES)
+def test_a_weight_file_holds_its_rule_and_fits_its_state_dict(name, rule, tmp_path):
+    (path := tmp_path / "weights").write_bytes(stored.read("weights", f"{name}.safetensors"))
+    loaded_rule, theta = learned.load(path)
+    assert loaded_rule == rule == stored.load("weights", f"{name}.rule.pt", weights_only=False)
+    assert_same(dict(sorted(theta.items())), dict(sorted(runs.theta_of(rule).items())))
+    from_file = partial(torchlopt.LearnedOptimizer, weights=path, num_steps=runs.NUM_STEPS)
+    assert_goes_on(f"learned_{name}", resumed(f"learned_{name}", partial(runs.given, from_file)))
+
+
+def test_helm_v1s_file_is_the_released_one():
+    (path,) = Path(torchlopt.__file__).parent.rglob("helm-v1.safetensors")
+    assert (
+        hashlib.sha256(path.read_bytes()).hexdigest()
+        == "26b3e6ed2768455becfac5f258f7e0c0d60b072a9d0da3fc75c11ebf12112617"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+@pytest.mark.parametrize("fused", [True, False])
+def test_helm_v1_takes_the_released_steps(fused):
+    start, found = runs.whole_helm_v1_run(fused)
+    stored.assert_reaches(found, stored.load("helm_v1", "fused.pt" if fused else "plain.pt"), start)

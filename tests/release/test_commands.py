@@ -1,0 +1,40 @@
+"""The folders that the release's command left are resumed and reported."""
+
+import csv
+
+import pytest
+
+from tests.release import commands, functional, stored
+from torchlopt import learned
+
+pytest.importorskip("hydra")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    stored.extract("commands", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["meta", pytest.param("tuned", marks=pytest.mark.slow)])
+def test_a_runs_folder_resumes(name, folder):
+    def weights(path):
+        return [functional.flat(learned.load(folder / path)[1])]
+
+    start = weights(f"{name}/weights.safetensors")
+    # A run that started afresh would reach the same weights, but would also score its first ones and write them.
+    (folder / name / "best.safetensors").unlink()
+    assert "step 2" in commands.run(folder, f"{commands.RESUMABLE[name]} steps=2")
+    assert not (folder / name / "best.safetensors").exists()
+    commands.run(folder, f"{commands.RESUMABLE[name]} steps=3")
+    stored.assert_reaches(weights(f"{name}/weights.safetensors"), weights(f"{name}.reached.safetensors"), start)
+
+
+def test_the_report_of_old_results_keeps_its_values(folder):
+    def rows(path):
+        return list(csv.DictReader((folder / path).read_text("utf-8-sig").splitlines()))
+
+    commands.run(folder, "report runs --out now")
+    released = rows("released/report.csv")
+    assert len(released) == len(commands.TRAINING)
+    assert [{column: row[column] for column in released[0]} for row in rows("now/report.csv")] == released
