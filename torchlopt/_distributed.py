@@ -36,12 +36,21 @@ class Ranks:
         """Replace each tensor by that of the rank `source`."""
         self._exchange(tensors, lambda flat: dist.broadcast(flat, group=self._group, group_src=source))
 
+    def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        """Send each rank its stretch of the vector `sent`, and return theirs, one after another."""
+        outgoing = sent.to(self._device_for(sent.device))
+        received = outgoing.new_empty(sum(received_sizes))
+        dist.all_to_all_single(received, outgoing, received_sizes, sent_sizes, group=self._group)
+        return received.to(sent.device)
+
     def table(self, numbers: Sequence[float], device: torch.device) -> Tensor:
         """Every rank's `numbers`, a row each, on the CPU."""
         rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(rows := rows.to(device), group=self._group)
+            dist.all_reduce(
+                rows := rows.to(self._device_for(device if device.type != "mps" else rows.device)), group=self._group
+            )
         return rows.cpu()
 
     def mean(self, numbers: Sequence[float], device: torch.device) -> list[float]:
@@ -52,9 +61,15 @@ class Ranks:
         if self.size == 1:
             return
         for bucket in _buckets(tensors):
-            collective(flat := torch.cat([tensor.flatten() for tensor in bucket]))
-            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            collective(sent := flat.to(self._device_for(flat.device)))
+            parts = sent.to(flat.device).split([tensor.numel() for tensor in bucket])
+            torch._foreach_copy_(bucket, [part.view(each.shape) for part, each in zip(parts, bucket, strict=True)])
+
+    def _device_for(self, device: torch.device) -> torch.device:
+        """Where the group can send from. Under CPU offload our tensors are on the CPU, which NCCL does not serve."""
+        served = [entry.partition(":")[0] for entry in dist.get_backend_config(self._group).split(",")]
+        return device if device.type in served else torch.device(served[0])
 
 
 ALONE = Ranks(joined=False)
@@ -87,6 +102,11 @@ def ranks_of_rows(tensors: Sequence[Any]) -> Ranks | None:
 def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, and any other tensor itself."""
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def gathered(tensor: Any) -> Tensor:
+    """The whole of a DTensor, on its own device. Under CPU offload that is not the device of its mesh."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

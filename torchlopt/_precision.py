@@ -1,6 +1,7 @@
 """The precision that all optimizer arithmetic runs in: float32 or wider."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -55,3 +56,18 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Keep a surrounding autocast from demoting our matrix products."""
     active = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if active else nullcontext()
+
+
+@contextmanager
+def full_precision_products(device: torch.device) -> Iterator[None]:
+    """Keep the user's TF32 or bfloat16 setting for float32 products out of ours."""
+    backend: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = backend.fp32_precision
+    if before in ("none", "ieee"):
+        yield
+        return
+    backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        backend.fp32_precision = before

@@ -52,16 +52,19 @@ def dense_inverse_root(moments, damping):
 
 def test_whitening_is_the_damped_inverse_root_of_each_sides_blocks():
     rows, columns, rate, damping = 70, 130, 0.3, 0.02
-    factors, settings = whitening.first_factors(rows, columns, randn())[None], torch.tensor([[rate], [damping]])
+    factors, settings = whitening.first_factors(rows, columns, 64, randn())[None], torch.tensor([[rate], [damping]])
     left, right, roots = 0, 0, (torch.eye(rows).double(), torch.eye(columns).double())
     for step in range(4):
         grad = randn(rows, 9) @ randn(9, columns, seed=step) + randn(rows, columns, seed=step)
-        factors = whitening.advanced(factors, grad[None], *settings.double(), torch.tensor([True]))
+        factors = whitening.update_factors(factors, grad[None], *settings.double(), torch.tensor([True]), 64)
         left = (1 - rate) * left + rate * block_diagonal(grad @ roots[1] @ roots[1] @ grad.T) / columns
         right = (1 - rate) * right + rate * block_diagonal(grad.T @ roots[0] @ roots[0] @ grad) / rows
         roots = dense_inverse_root(left, damping), dense_inverse_root(right, damping)
     probe = randn(rows, columns, seed=9)
-    expected, found = roots[0] @ probe @ roots[1], whitening.whitened(factors, probe[None])[0]
+    expected, found = (
+        roots[0] @ probe @ roots[1],
+        whitening.whiten(*whitening.sides(factors[:, 1], rows, columns, 64), probe[None])[0],
+    )
     assert (found - expected).norm() < 0.07 * expected.norm()
     assert (probe * expected.norm() / probe.norm() - expected).norm() > 0.3 * expected.norm()
 

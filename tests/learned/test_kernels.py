@@ -17,8 +17,9 @@ import torchlopt
 from tests.helpers import FUSED_RULES, ROOT, assert_same, randn, random_theta, rule_id, run, seeded, small_model, train
 from torchlopt import learned
 from torchlopt._tree import tree_index, tree_map, tree_stack
-from torchlopt.learned import kernels
-from torchlopt.learned.kernels import dispatch, loader
+from torchlopt.learned.kernels import loader
+from torchlopt.learned.rules.elementwise import choice
+from torchlopt.learned.rules.elementwise.operands import Operand
 from torchlopt.learned.rules.elementwise.steering import Situation
 from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
 
@@ -58,7 +59,7 @@ def kernel(request, monkeypatch):
         pytest.importorskip("triton", reason="pip install --no-deps triton")
         from torchlopt.learned.rules.elementwise.cuda.passes import TritonPasses
 
-        monkeypatch.setattr(kernels, "backend_for", lambda rule, params: TritonPasses)
+        monkeypatch.setattr(choice, "backend_for", lambda rule, params: TritonPasses)
     else:
         library = loader.open_library(request.param)
         monkeypatch.setattr(loader, "library", lambda: library)
@@ -249,9 +250,9 @@ def test_shards_that_add_up_between_the_passes_equal_the_whole(shape, kernel):
     with ExitStack() as stack:
         shards = []
         for p, g in zip(param.split(shape[0] // 2 + 1), grad.split(shape[0] // 2 + 1), strict=True):
-            operand = kernels.Operand(features, 0, p, g, features.init(p, False), 1.0, 0.0)
+            operand = Operand(features, 0, p, g, features.init(p, False), 1.0, 0.0)
             operand.geometry = operand.geometry._replace(whole_x=shape[0])
-            passes = kernels.backend_for(ADAFAC, [p])(features, ADAFAC._network_shape, [operand], prepared["decays"])
+            passes = choice.backend_for(ADAFAC, [p])(features, ADAFAC._network_shape, [operand], prepared["decays"])
             shards.append(stack.enter_context(passes))
             passes.sum_squares()
         for step, shared in [
@@ -313,7 +314,7 @@ class TestTriton:
         assert result.stdout.endswith("compiled 11\n"), result.stderr
 
     def test_a_sound_kernel_passes_its_own_check(self):
-        assert dispatch.checked_triton.__wrapped__(FUSED_RULES[3], self.device) is not None
+        assert choice.checked_triton.__wrapped__(FUSED_RULES[3], self.device) is not None
 
     def test_a_kernel_that_differs_is_refused_with_a_warning(self, monkeypatch):
         from torchlopt.learned.rules.elementwise.cuda.passes import TritonPasses
@@ -321,7 +322,7 @@ class TestTriton:
         apply = TritonPasses._apply
         monkeypatch.setattr(TritonPasses, "_apply", lambda self, nets, gains: apply(self, nets, 1.1 * gains))
         with pytest.warns(RuntimeWarning, match="plain torch code runs"):
-            assert dispatch.checked_triton.__wrapped__(FUSED_RULES[0], self.device) is None
+            assert choice.checked_triton.__wrapped__(FUSED_RULES[0], self.device) is None
 
     def test_launches_do_not_grow_with_the_tensors_and_nothing_reads_the_device(self, monkeypatch):
         from torchlopt.learned.guard import Guard

@@ -1,18 +1,17 @@
 """Keeping a non-finite batch out of a drop-in optimizer's state, where it would stay for ever."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchlopt._distributed import is_sharded
-from torchlopt._precision import widen
+from torchlopt import _cuda_graph
+from torchlopt._distributed import gathered, is_sharded
+from torchlopt._precision import WORKING_DTYPES
 
-# On a GPU each read of the count is a stall, so skipped steps are reported at most this many steps late.
-_STEPS_BETWEEN_READS = 100
-_FLOAT32_MAX = torch.finfo(torch.float32).max
+FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 class Guard:
@@ -20,32 +19,44 @@ class Guard:
 
     def __init__(self) -> None:
         self._skipped = 0
-        self._unread: list[Tensor] = []
+        # What each device has refused, and how much of that is in `_skipped`.
+        self._refused: dict[torch.device, Tensor] = {}
+        self._counted: dict[torch.device, int] = {}
+        self._reader = _cuda_graph.LateReader()
 
     @property
     def skipped_steps(self) -> int:
-        """The count so far."""
-        self._read()
+        """The count so far. It waits for the devices."""
+        for device, refused in self._refused.items():
+            self._catch_up(device, None if refused.is_meta else refused.item())
         return self._skipped
 
     def allows(self, gradients_are_finite: Tensor | bool, loss: Tensor | None) -> Tensor | bool:
         """Whether to take this step. Given a tensor it answers with one, and does not wait for the device."""
         if not isinstance(gradients_are_finite, Tensor):
-            allowed = gradients_are_finite and (loss is None or abs(float(loss)) <= _FLOAT32_MAX)
+            allowed = gradients_are_finite and (loss is None or abs(float(loss)) <= FLOAT32_MAX)
             self._count(0 if allowed else 1)
             return allowed
-        verdict = gradients_are_finite
+        verdict, device = gradients_are_finite, gradients_are_finite.device
         if loss is not None:
-            verdict = verdict & (loss.abs() <= _FLOAT32_MAX).to(verdict.device, non_blocking=verdict.is_cuda)
-        self._unread.append(verdict)
-        if len(self._unread) == _STEPS_BETWEEN_READS:
-            self._read()
+            verdict = verdict & _cuda_graph.to_device(loss.abs() <= FLOAT32_MAX, device)
+        if device not in self._refused:
+            self._refused[device], self._counted[device] = torch.zeros((), dtype=torch.int64, device=device), 0
+        self._catch_up(device, self._reader.read(self._refused[device].add_(~verdict)))
         return verdict
 
-    def _read(self) -> None:
-        if self._unread:
-            verdicts, self._unread = self._unread, []
-            self._count(torch.stack([verdict.to(verdicts[0].device) for verdict in verdicts]).tolist().count(False))
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_skipped": self.skipped_steps}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Guard.__init__(self)
+        # The first release kept the verdicts that it had not yet read.
+        self._skipped = saved["_skipped"] + sum(not verdict for verdict in saved.get("_unread", ()))
+
+    def _catch_up(self, device: torch.device, refused: float | None) -> None:
+        if refused is not None and refused > self._counted[device]:
+            new, self._counted[device] = int(refused) - self._counted[device], int(refused)
+            self._count(new)
 
     def _count(self, skipped: int) -> None:
         self._skipped += skipped
@@ -59,8 +70,14 @@ class Guard:
             )
 
 
-def all_finite(grads: Iterable[Tensor]) -> bool:
+def all_finite(grads: Sequence[Tensor]) -> Tensor:
     """Whether every gradient's sum of squares is finite, as the second moments need."""
-    sums: list[Any] = [widen(grad).square().sum() for grad in grads]
-    sums = [total.full_tensor() if is_sharded(total) else total for total in sums]
-    return bool(torch.stack([total.isfinite().to(sums[0].device) for total in sums]).all())
+    kinds: dict[Any, list[Tensor]] = {}
+    for grad in grads:
+        kinds.setdefault((grad.device, WORKING_DTYPES[grad.dtype], is_sharded(grad)), []).append(grad)
+    verdicts = []
+    for (_, dtype, sharded), alike in kinds.items():
+        norms = torch._foreach_norm(alike, 2, dtype)
+        squares = torch.stack([gathered(norm) for norm in norms] if sharded else list(norms)).square()
+        verdicts.append(_cuda_graph.to_device(squares.isfinite().all(), grads[0].device))
+    return verdicts[0] if len(verdicts) == 1 else torch.stack(verdicts).all()

@@ -3,24 +3,30 @@
 import functools
 import hashlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from torchlopt import _cuda_graph
 from torchlopt._distributed import several_processes
 from torchlopt.learned import sharding
 from torchlopt.learned.guard import Guard, all_finite
 from torchlopt.learned.io import Source, load
 from torchlopt.learned.io.files import check_values
 from torchlopt.learned.io.sources import DEFAULT_WEIGHTS
+from torchlopt.learned.kernels.steps import KernelStep, own_state
 from torchlopt.learned.layout import marked_groups
 from torchlopt.learned.rule import Rule, Theta, check_needs, check_theta, rule_name
 from torchlopt.learned.rules.elementwise.fused import FusedStep
+from torchlopt.learned.tensorwise import TensorwiseRule
 from torchlopt.optim.bridge import TransformOptimizer
-from torchlopt.optim.groups import Member
-from torchlopt.optim.state import Entries, SplitState
+from torchlopt.optim.groups import Member, members_of
+from torchlopt.optim.plan import BoundStep, Plan
+from torchlopt.optim.state import Entries, SplitState, restored
+from torchlopt.optim.transform_step import TransformStep
 from torchlopt.transform.base import Transform, picklable
 
 # Values beyond these were most likely meant for AdamW.
@@ -87,6 +93,11 @@ class LearnedOptimizer(TransformOptimizer):
         """How many steps this object has skipped for a gradient or loss that was not finite."""
         return self._guard.skipped_steps
 
+    def state_dict(self) -> dict[str, Any]:
+        """The state, as for any PyTorch optimizer. Under FSDP2, call it on every rank: they pool Helm's factors."""
+        self._consolidate()
+        return super().state_dict()
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_rule": self._rule, "_guard": self._guard, "_marks": self._marks}
 
@@ -106,36 +117,54 @@ class LearnedOptimizer(TransformOptimizer):
         marks = {mark: [key for key, member in members.items() if member.group[mark]] for mark in self._marks}
         return super()._init_keywords(members) | marks
 
-    def _extra_keywords(self, loss: Tensor, device: torch.device) -> dict[str, Any]:
-        if self._rule.needs_loss:
-            return super()._extra_keywords(loss, device)
-        # It could only make this rank skip a step that the others take.
-        return {} if several_processes() else {"loss": loss}
+    def _shared_loss(self, loss: Tensor, device: torch.device) -> Tensor | None:
+        if not self._rule.needs_loss and several_processes():
+            # It could only make this rank skip a step that the others take.
+            return None
+        if loss.device != device:
+            _cuda_graph.refuse_capture(device, "the loss is on the host", "Pass the loss as the tensor that it was.")
+        return super()._shared_loss(loss, device)
 
-    def _advance(self, *arguments: Any) -> SplitState:
-        parts = super()._advance(*arguments)
-        if self._rule._anneals:
-            self._watch_horizon(parts.shared)
-        return parts
+    def _bound_step(self, plan: Plan, grads: list[Tensor]) -> BoundStep:
+        assert isinstance(self._transform, _DropIn)
+        if (step := self._transform.bind_kernel(plan, grads)) is not None:
+            return step
+        self._consolidate()
+        return TransformStep(self._transform, plan, self._verdict)
+
+    def _verdict(self, grads: list[Tensor], loss: Tensor | None) -> Tensor | bool:
+        check_needs(self._rule, loss=loss)
+        return self._guard.allows(all_finite(grads), loss)
+
+    def _run(self, plan: Plan, grads: list[Tensor], loss: Tensor | None) -> None:
+        super()._run(plan, grads, loss)
+        if isinstance(plan.step, KernelStep) and plan.step.bound.binding.shards is not None:
+            self._cache["unconsolidated"] = True
+        if self._rule._anneals and "passed_horizon" not in self._cache:
+            self._watch_horizon(plan.parts.shared)
 
     def _watch_horizon(self, shared: Entries) -> None:
-        """Warn once past `num_steps`. The steps left are counted on the host, so that no step waits for a GPU."""
-        left = self._cache.get("steps_left", 0) - 1
-        if left == -1:
-            horizon = int(shared["model/num_steps"])
-            left = horizon - int(shared["count"])
-            if left < 0:
-                left = -1
-                warnings.warn(
-                    f"LearnedOptimizer has passed the {horizon} steps that it planned for, and its steps are now "
-                    "too small to train. To go on, build a new one with the num_steps that remain, and load no state.",
-                    stacklevel=2,
-                )
-        self._cache["steps_left"] = left
+        if "horizon_readers" not in self._cache:
+            self._cache["horizon_readers"] = _cuda_graph.LateReader(), _cuda_graph.LateReader()
+        counts, horizons = self._cache["horizon_readers"]
+        count, horizon = counts.read(shared["count"]), horizons.read(shared["model/num_steps"])
+        if horizon and count > horizon:
+            self._cache["passed_horizon"] = True
+            warnings.warn(
+                f"LearnedOptimizer has passed the {int(horizon)} steps that it planned for, and its steps are now "
+                "too small to train. To go on, build a new one with the num_steps that remain, and load no state.",
+                stacklevel=2,
+            )
 
-    def _allows_update(self, grads: dict[str, Tensor], extra: dict[str, Any]) -> bool:
-        check_needs(self._rule, loss=extra.get("loss"))
-        return bool(self._guard.allows(all_finite(grads.values()), extra.get("loss")))
+    def _consolidate(self) -> None:
+        if self._cache.pop("unconsolidated", False):
+            assert isinstance(self._rule, TensorwiseRule)
+            params = [member.param for member in members_of(self.param_groups).values() if member.param in self.state]
+            sharding.consolidate(self._rule, params, [own_state(self.state[param]) for param in params])
+
+    def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
+        fresh = self._initial_state(members)[1]
+        return restored(sharding.placed_as(saved, fresh), fresh, members)
 
 
 def _warn_of_adamws_settings(rule: Rule, groups: list[dict[str, Any]]) -> None:
@@ -166,6 +195,12 @@ def _resolve(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta]:
     return rule, {name: value.detach().clone() for name, value in theta.items()}
 
 
+class _DropIn(Transform):
+    """A rule's transform, which takes shards too, and the way to its kernels."""
+
+    bind_kernel: Callable[[Plan, list[Tensor]], KernelStep | None] = staticmethod(lambda plan, grads: None)
+
+
 @picklable
 def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
     transform = rule.opt_fn(theta)
@@ -173,7 +208,10 @@ def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
         functools.partial(transform.step_, guard=guard) if fused and isinstance(transform.step_, FusedStep) else None
     )
     init, update = (functools.partial(function, rule, transform) for function in (sharding.init, sharding.update))
-    return Transform(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}", step_=step_)
+    drop_in = _DropIn(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}", step_=step_)
+    if isinstance(rule, TensorwiseRule) and rule._has_kernels:
+        drop_in.bind_kernel = functools.partial(KernelStep.bind, rule, theta, guard, fused)
+    return drop_in
 
 
 def _fingerprint(theta: Theta) -> str:

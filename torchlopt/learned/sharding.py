@@ -3,28 +3,27 @@
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchlopt._distributed import is_sharded
+from torchlopt._distributed import gathered, is_sharded, local, ranks_of_rows
 from torchlopt._tree import Tree, tree_map
 from torchlopt.learned.rule import Rule, rule_name
-from torchlopt.learned.tensorwise import TensorwiseRule
+from torchlopt.learned.tensorwise import State, TensorwiseRule
+from torchlopt.optim.state import SplitState
 from torchlopt.transform.base import Transform
 
 
 def init(rule: Rule, transform: Transform, params: dict[str, Tensor], **extra: Any) -> Tree:
-    """The first state. What has a parameter's shape is sharded as it is, and the rest is the same on every rank."""
+    """The first state, sharded as the rule declares."""
     if not any(map(is_sharded, params.values())) or not isinstance(rule, TensorwiseRule):
         return transform.init(_whole(params), **extra)
-    tensors, never_split = {}, getattr(rule, "_controller_keys", ())
+    tensors = {}
     # One at a time, since the whole model's state may not fit.
     for key, param in params.items():
         marks = {name: key in extra[name] for name in ("jax_layout", "embedding")}
-        state = transform.init(_whole(param), **extra | marks)
-        tensors[key] = {
-            name: value if name in never_split else _split_with(value, param)
-            for name, value in state["tensors"].items()
-        }
+        state = transform.init(_stand_in(rule, param), **extra | marks)
+        tensors[key] = {name: _sharded_entry(rule, name, state["tensors"], param) for name in state["tensors"]}
     return state | {"tensors": tensors}
 
 
@@ -34,38 +33,76 @@ def update(rule: Rule, transform: Transform, grads: Tree, state: Tree, params: d
         return transform.update(grads, state, params, **extra)
     warnings.warn(
         f"{rule_name(rule)} cannot step these shards where they lie, so each step gathers the whole model and its "
-        "state on every rank. MLP, AdafacMLP, VeLO and Celo need not, on the fused kernel under fully_shard.",
+        "state on every rank. Helm need not under fully_shard, nor MLP, AdafacMLP, VeLO and Celo on their kernels.",
         stacklevel=2,
     )
     updates, stepped = transform.update(*_whole((grads, state, params)), **extra)
     return tree_map(_placed_like, (updates, stepped), (params, state))
 
 
+@torch.no_grad()
+def consolidate(rule: TensorwiseRule, params: list[Tensor], states: list[State]) -> None:
+    """Bring up to date, on every rank, the state of which each has stepped only its own part."""
+    pairs = [
+        (param, state)
+        for param, state in zip(params, states, strict=True)
+        if ranks_of_rows([param]) and param.numel() and state
+    ]
+    parts = [part for pair in pairs for part in rule._unshared_parts(*pair)]
+    if parts and (shards := ranks_of_rows([pairs[0][0]])):
+        for vector, own in parts:
+            vector[: own.start], vector[own.stop :] = 0, 0
+        shards.sum_([vector for vector, _ in parts])
+
+
+def placed_as(saved: SplitState, fresh: SplitState) -> SplitState:
+    """`saved` with each entry sharded as in `fresh`. One process, or the first release, may have kept it whole."""
+
+    def placed(value: Any, like: Any) -> Any:
+        fits = isinstance(value, Tensor) and isinstance(like, Tensor) and value.shape == like.shape
+        return _placed_like(value, like) if fits else value
+
+    own = {
+        key: {name: placed(value, fresh.own[key].get(name)) for name, value in entries.items()}
+        for key, entries in saved.own.items()
+    }
+    return SplitState(saved.shared, own)
+
+
+def _stand_in(rule: TensorwiseRule, param: Tensor) -> Tensor:
+    """The whole parameter. The rules that have kernels start from its shape alone, so nothing need be gathered."""
+    return local(param).new_zeros(()).expand(param.shape) if rule._has_kernels else _whole(param)
+
+
 def _whole(tree: Tree) -> Tree:
-    return tree_map(lambda leaf: leaf.full_tensor() if is_sharded(leaf) else leaf, tree)
+    return tree_map(lambda leaf: gathered(leaf) if is_sharded(leaf) else leaf, tree)
 
 
 def _placed_like(value: Any, like: Any) -> Any:
-    return _distributed(value, like, 0) if is_sharded(like) else value
+    if not is_sharded(like):
+        return _whole(value)
+    if is_sharded(value):
+        return value if value.placements == like.placements else value.redistribute(placements=like.placements)
+    return _distributed(value.to(like.device), like.device_mesh, like.placements)
 
 
-def _split_with(value: Tensor, param: Any) -> Tensor:
-    """Shard `value` if its last axes are the parameter's, some perhaps averaged away, but not a sharded one."""
-    leading = value.ndim - param.ndim
-    if not is_sharded(param) or leading < 0 or not all(map(_is_plain, param.placements)):
-        return value
-    axes = [place.dim for place in param.placements if place.is_shard()]
-    fits = all(size in (1, full) for size, full in zip(value.shape[leading:], param.shape, strict=True))
-    spans = all(value.shape[leading + axis] == param.shape[axis] for axis in axes)
-    return _distributed(value, param, leading) if fits and spans else value
+def _sharded_entry(rule: TensorwiseRule, name: str, state: State, param: Any) -> Tensor:
+    from torch.distributed.tensor import Shard
+
+    if not is_sharded(param) or not all(type(place).__name__ in ("Shard", "Replicate") for place in param.placements):
+        return state[name]
+    placements = []
+    for place in param.placements:
+        if place.is_shard():
+            if (axis := rule._sharded_axis(name, state, param.shape, place.dim)) is None:
+                return state[name]
+            place = Shard(axis)
+        placements.append(place)
+    return _distributed(state[name], param.device_mesh, placements)
 
 
-def _is_plain(placement: Any) -> bool:
-    return type(placement).__name__ in ("Shard", "Replicate")
+def _distributed(value: Tensor, mesh: Any, placements: Any) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor
 
-
-def _distributed(value: Tensor, like: Any, leading: int) -> Tensor:
-    from torch.distributed.tensor import Shard, distribute_tensor
-
-    placements = [Shard(place.dim + leading) if leading and place.is_shard() else place for place in like.placements]
-    return distribute_tensor(value.contiguous(), like.device_mesh, placements, src_data_rank=None)
+    # It moves the value to the mesh's device, which under CPU offload is not the parameter's.
+    return distribute_tensor(value.contiguous(), mesh, placements, src_data_rank=None).to(value.device)

@@ -1,7 +1,7 @@
 """The frame of every built-in rule: state for each tensor, state for the model, and a count of steps."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from torchlopt._checks import check_count
 from torchlopt._precision import no_autocast, widen
 from torchlopt._tree import Tree, tree_flatten, tree_flatten_named
+from torchlopt.learned.kernels.interface import Backend, Kernel
+from torchlopt.learned.kernels.steps import InPlaceStep
 from torchlopt.learned.layout import marked
 from torchlopt.learned.rule import DeclaredRule, Theta, cast, check_needs, rule_name
 from torchlopt.transform.base import Transform
@@ -50,6 +52,10 @@ class TensorwiseRule(DeclaredRule):
     what is subtracted from the parameter. Tensors with no elements never reach them.
     """
 
+    _has_kernels: ClassVar[bool] = False
+    # The entries of a tensor's state that hold a few numbers, whatever its shape.
+    _controller_keys: ClassVar[tuple[str, ...]] = ()
+
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         return {}
 
@@ -63,8 +69,31 @@ class TensorwiseRule(DeclaredRule):
         return [self._step(cast(theta, leaf.param), leaf, run.steps_taken) for leaf in leaves], run.state
 
     def _fused_step(self, theta: Theta, **options: Any) -> Callable[..., Tree] | None:
-        """The step on a kernel, if the rule has one. The options are `FusedStep`'s."""
+        """The step on a compiled kernel, if the rule has one. The options are `InPlaceStep`'s."""
+        return InPlaceStep(self, theta, **options) if self._has_kernels else None
+
+    def _kernel(self, backend: Backend) -> type[Kernel] | None:
+        """The rule's kernel for `backend`. Triton is imported only when it is asked for."""
         return None
+
+    def _sharded_axis(self, name: str, state: State, shape: torch.Size, axis: int) -> int | None:
+        """The axis of `state[name]` that is split where `axis` of a parameter of this `shape` is, if any.
+
+        An entry that is not the controller's ends in the parameter's axes, of which it may have averaged some away.
+        """
+        sides = state[name].shape
+        leading = len(sides) - len(shape)
+        if name in self._controller_keys or leading < 0 or sides[leading + axis] != shape[axis]:
+            return None
+        return (
+            leading + axis
+            if all(side in (1, full) for side, full in zip(sides[leading:], shape, strict=True))
+            else None
+        )
+
+    def _unshared_parts(self, param: Tensor, state: State) -> list[tuple[Tensor, slice]]:
+        """Vectors in a sharded parameter's state that every rank holds, and the part that this one keeps up to date."""
+        return []
 
     def _transform(self, theta: Theta) -> Transform:
         def init(

@@ -117,9 +117,14 @@ def only_asks_for_state(optimizer: torch.optim.Optimizer, grads: Iterable[Tensor
     """`torch.distributed.checkpoint` makes a fresh optimizer allocate by a step of zeros, which must not count."""
     return (
         not optimizer.state
-        and all(group["lr"] == 0 for group in optimizer.param_groups)
-        and not any(grad.any() for grad in grads)
+        and all(_is_zero_on_the_host(group["lr"]) for group in optimizer.param_groups)
+        and not any(grad.is_meta or grad.any() for grad in grads)
     )
+
+
+def _is_zero_on_the_host(lr: Tensor | float) -> bool:
+    # It puts a tensor on the CPU in place of one on a device.
+    return lr.is_cpu and lr.view(()).tolist() == 0 if isinstance(lr, Tensor) else lr == 0
 
 
 def run_closure(closure: Any) -> Any:

@@ -7,22 +7,23 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from torchlopt import _cuda_graph
 from torchlopt._checks import check_count
 from torchlopt._distributed import check_group, ranks_of
 from torchlopt._precision import check_supported, no_autocast, widen
 from torchlopt.optim.base import VersionedOptimizer, loss_for_step, only_asks_for_state, run_closure
 from torchlopt.optim.groups import Member, members_of
+from torchlopt.optim.plan import BoundStep, Plan
 from torchlopt.optim.state import (
     Entries,
     SplitState,
     StateLayout,
     difference,
-    moved,
     restored,
-    state_difference,
     unaliased,
 )
-from torchlopt.transform.base import Transform, apply_update_, check_transform
+from torchlopt.optim.transform_step import TransformStep
+from torchlopt.transform.base import Transform, check_transform
 
 
 class TransformOptimizer(VersionedOptimizer):
@@ -86,73 +87,58 @@ class TransformOptimizer(VersionedOptimizer):
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
         return {} if self._num_steps is None else {"num_steps": self._num_steps}
 
-    def _extra_keywords(self, loss: Tensor, device: torch.device) -> dict[str, Any]:
+    def _shared_loss(self, loss: Tensor, device: torch.device) -> Tensor | None:
+        """The loss that the step is given: the same on every rank."""
         if (ranks := ranks_of(*self._processes)).size > 1:
             ranks.sum_([loss := loss.to(device, torch.float64) / ranks.size])
-        return {"loss": loss}
+        return loss
 
-    def _allows_update(self, grads: dict[str, Tensor], extra: dict[str, Any]) -> bool:
-        return True
+    def _bound_step(self, plan: Plan, grads: list[Tensor]) -> BoundStep:
+        return TransformStep(self._transform, plan)
 
     # Under torch.compile the step runs eagerly: tracing this bookkeeping would recompile it for each lr.
     @torch._disable_dynamo
     @torch.no_grad()
     def _step(self, loss: Tensor | float | None, closure_result: Any) -> None:
-        members = members_of(self.param_groups)
-        grads = self._gradients(members)
         loss = loss_for_step(loss, self._observed, closure_result)
-        if grads:
-            device = next(iter(grads.values())).device
-            extra = {} if loss is None else self._extra_keywords(loss, device)
-            with no_autocast(device):
-                layout, parts = self._complete_state(members)
-                if not only_asks_for_state(self, grads.values()):
-                    parts = self._advance(layout, parts, members, grads, extra)
-            self._store(parts, members)
-            self._cache["layout"] = layout
+        plan = self._cache.get("plan")
+        if plan is not None and (grads := plan.gradients(self)) is not None:
+            self._run(plan, grads, loss)
+        else:
+            self._plan_and_run(loss)
         self._observed.clear()
 
-    def _advance(
-        self,
-        layout: StateLayout,
-        parts: SplitState,
-        members: dict[str, Member],
-        grads: dict[str, Tensor],
-        extra: dict[str, Any],
-    ) -> SplitState:
-        """Step the parameters that have a gradient, and return the state of all."""
-        if len(grads) != len(layout.keys):
-            self._check_separable(parts.shared, members)
-        params = {key: members[key].param for key in grads}
-        lr = {key: float(members[key].group["lr"]) for key in grads}
-        weight_decay = {key: float(members[key].group["weight_decay"]) for key in grads}
-        device = next(iter(params.values())).device
-        before = SplitState(
-            moved(parts.shared, device), {key: moved(parts.own[key], param.device) for key, param in params.items()}
-        )
-        state = layout.join(before)
-        step_ = self._transform.step_
-        stepped = step_(grads, state, params, lr=lr, weight_decay=weight_decay, **extra) if step_ else NotImplemented
-        if stepped is not NotImplemented:
-            after = layout.split(stepped, params)
-        elif not self._allows_update(grads, extra):
-            return parts
-        else:
-            wide_grads, wide_params = ({key: widen(t.detach()) for key, t in side.items()} for side in (grads, params))
-            updates, state = self._transform.update(wide_grads, state, wide_params, **extra)
-            after = unaliased(layout.split(state, params), [*params.values(), *grads.values()])
-            self._check_result(updates, params, after, before, members)
-            for key, param in params.items():
-                apply_update_(param, updates[key], lr[key], weight_decay[key])
-        return SplitState(after.shared, {**parts.own, **after.own})
+    def _run(self, plan: Plan, grads: list[Tensor], loss: Tensor | None) -> None:
+        if _cuda_graph.is_capturing(plan.device):
+            # A graph holds only the addresses of the plan's tables, which must outlive any later plan.
+            self._cache.setdefault("captured", set()).add(plan)
+        plan.step_sizes.update(self.param_groups)
+        with no_autocast(plan.device):
+            plan.step(grads, None if loss is None else self._shared_loss(loss, plan.device))
 
-    def _check_result(
-        self, updates: Entries, params: Entries, after: SplitState, before: SplitState, members: dict[str, Member]
-    ) -> None:
-        if problem := difference(updates, params):
-            raise ValueError(f"The update of {self._transform.name} {problem}. Return one update per parameter.")
-        if problem := state_difference(after, before, members):
-            raise ValueError(f"After the update of {self._transform.name}, {problem}. Give it its final form in init.")
+    def _plan_and_run(self, loss: Tensor | None) -> None:
+        """Nothing is stored until the step has been taken, so that a refusal leaves no trace."""
+        members = members_of(self.param_groups)
+        if not (by_key := self._gradients(members)):
+            return
+        grads = list(by_key.values())
+        _cuda_graph.refuse_capture(
+            grads[0].device,
+            "it would allocate the optimizer's state or tables",
+            "Take one step outside the graph first, with gradients for the same parameters.",
+        )
+        # State that is born in inference mode could not be overwritten outside it.
+        with torch.inference_mode(False), torch.no_grad(), no_autocast(grads[0].device):
+            layout, parts = self._complete_state(members)
+            if not only_asks_for_state(self, grads):
+                if len(grads) != len(layout.keys):
+                    self._check_separable(parts.shared, members)
+                plan = Plan(self.param_groups, {key: members[key] for key in by_key}, layout, parts)
+                plan.step = self._bound_step(plan, grads)
+                self._run(plan, grads, loss)
+                self._cache["plan"] = plan
+        self._store(parts, members)
+        self._cache["layout"] = layout
 
     def _complete_state(self, members: dict[str, Member]) -> tuple[StateLayout, SplitState]:
         """The stored state, with first values for whatever trainable parameter has none. Stores nothing."""

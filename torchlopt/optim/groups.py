@@ -42,7 +42,9 @@ def check_settings(group: Mapping[str, Any], names: Sequence[str] = ("lr", "weig
     """Refuse a group whose settings `names` are out of range, or that has others which would have no effect."""
     for name in names:
         value = group.get(name)
-        check_not_negative(name, value.item() if isinstance(value, Tensor) and value.numel() == 1 else value)
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = 0.0 if value.is_meta else value.item()
+        check_not_negative(name, value)
     for name in _FOREIGN_SETTINGS:
         if name in group and name not in names:
             raise ValueError(

@@ -1,7 +1,1 @@
-"""The fused step of the per-element rules, in three passes that never store the network's inputs."""
-
-from torchlopt.learned.kernels.dispatch import backend_for
-from torchlopt.learned.rules.elementwise.operands import Operand
-from torchlopt.learned.rules.elementwise.passes import Backend
-
-__all__ = ["Backend", "Operand", "backend_for"]
+"""What the kernels of all rules share: their interface, their checks, and the choice among them."""

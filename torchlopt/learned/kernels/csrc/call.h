@@ -4,8 +4,8 @@
 
 using Index = std::int64_t;
 
-// Raise it with any change to this file, so that a stale build is refused.
-constexpr Index kInterfaceVersion = 2;
+// Raise it with any change to this file or to helm_call.h, so that a stale build is refused.
+constexpr Index kInterfaceVersion = 3;
 
 enum Storage : Index { kFloat32, kBfloat16, kFloat16 };
 enum FeatureSet : Index { kMomenta, kAdafactor, kVelo };
@@ -69,26 +69,4 @@ struct CeloController {
   float* gains;
   Index tensor_count, lstm_size, count, bugged_loss_features;
   double num_steps, loss, step_mult;
-};
-
-// A contiguous tensor of shape (particles, rows, columns), and its state as helm/shapes.py lays it out.
-struct HelmTensor {
-  void* param;
-  const void* grad;
-  float *history, *factors, *signals;
-  Storage param_storage, grad_storage;
-  Index rows, columns;
-  double lr, weight_decay;
-};
-
-// One whole step of Helm. helm/fused.py mirrors these two records.
-struct HelmCall {
-  const HelmTensor* tensors;
-  const float* weights;  // For each particle: hidden/w, hidden/b, output/w, skip/w, output/b.
-  const Index* counts;
-  const float* num_steps;
-  Index tensor_count, particles, hidden_size;
-  Index only_if_finite;  // Change nothing unless every gradient's sum of squares is finite.
-  Index threads;
-  RunOnTeam run_on_team;
 };

@@ -10,18 +10,18 @@ namespace helm {
 
 class Step {
  public:
-  explicit Step(const HelmCall& call) : call_(call) {
+  Step(const HelmCall& call, Index threads) : call_(call) {
     jobs_.reserve(call.particles * call.tensor_count);
     for (Index particle = 0; particle < call.particles; ++particle) {
       for (Index tensor = 0; tensor < call.tensor_count; ++tensor) {
-        const Job& job = jobs_.emplace_back(call.tensors[tensor], particle);
+        const Job& job = jobs_.emplace_back(call.tensors[tensor], call.addresses[tensor], call.addresses[call.tensor_count + tensor], particle);
         const Index chunks = (job.size() + kChunk - 1) / kChunk;
         chunks_.add(chunks, job.size());
         tiles_.add(job.is_vector() ? chunks : job.left.blocks() * job.right.blocks(), job.size());
         blocks_.add(job.is_vector() ? 0 : job.left.blocks() + job.right.blocks(), job.is_vector() ? 0 : job.size());
       }
     }
-    threads_ = std::clamp<Index>(chunks_.elements_before.back() / kElementsPerThread, 1, call.threads);
+    threads_ = std::clamp<Index>(chunks_.elements_before.back() / kElementsPerThread, 1, threads);
     spaces_.resize(threads_);
     sums_.resize(std::max(chunks_.total(), tiles_.total()));
   }
@@ -35,12 +35,13 @@ class Step {
     advance_factors();
     whiten();
     apply();
+    for (Index particle = 0; particle < call_.particles; ++particle) ++call_.counts[particle];
     return finite;
   }
 
  private:
   static constexpr Index kChunk = kTile * kTile, kElementsPerThread = 8192, kRefreshEvery = 10;
-  static constexpr float kClip = 5;
+  static constexpr float kClip = 5, kExtreme = 0x1p40f;
   using Sums = std::array<float, 4>;
 
   // Calls body(job's number, task within the job, workspace), and keeps the sums that it returns.
@@ -59,6 +60,7 @@ class Step {
     return sum / jobs_[number].size();
   }
 
+  static INLINE Vec moderate(Vec param) { return (Vec)((Bits)param & 0x7fffffff) < kExtreme ? param : Vec{}; }
   static Index chunk_length(const Job& job, Index chunk) { return std::min(kChunk, job.size() - chunk * kChunk); }
   Index job_count() const { return jobs_.size(); }
 
@@ -68,7 +70,7 @@ class Step {
       Vec sums[4] = {};
       for_vectors(chunk_length(job, chunk), [&](Index offset, int count) INLINED {
         const Index at = chunk * kChunk + offset;
-        const Vec grad = job.grad.read(at, count), param = job.param.read(at, count);
+        const Vec grad = job.grad.read(at, count), param = moderate(job.param.read(at, count));
         sums[0] += grad * grad;
         sums[1] += param * param;
         sums[2] += grad * load(job.momentum + at, count);
@@ -139,15 +141,17 @@ class Step {
   void apply() {
     for_each(chunks_, [&](Index number, Index chunk, Workspace&) {
       const Job& job = jobs_[number];
-      const HelmTensor& tensor = call_.tensors[number % call_.tensor_count];
-      const float step = tensor.lr * job.controls.step * job.momentum_square / (job.momentum_square + 1e-3f);
-      const float decay = step * job.controls.decay + tensor.lr * tensor.weight_decay, scale = job.direction_scale;
+      const double* const step_size = call_.tensors[number % call_.tensor_count].step_size;
+      const double lr = step_size[0], weight_decay = step_size[1];
+      const Index steps_taken = call_.counts[number / call_.tensor_count];
+      const float step = lr * job.controls.step * job.momentum_square / (job.momentum_square + 1e-3f);
+      const float decay = step * job.controls.decay + lr * weight_decay, scale = job.direction_scale;
       Vec slopes = {};
       for_vectors(chunk_length(job, chunk), [&](Index offset, int count) INLINED {
         const Index at = chunk * kChunk + offset;
         const Vec direction = clip(scale * load(job.direction + at, count), kClip), param = job.param.read(at, count);
         store(job.direction + at, direction, count);
-        job.param.write(at, param - (step * direction + decay * param), count);
+        job.param.write(at, param - (step * direction + decay * moderate(param)), count, steps_taken);
         slopes += direction * load(job.momentum + at, count);
       });
       return Sums{total(slopes)};

@@ -1,5 +1,6 @@
 // Helm's work on one tensor of one particle, a block or a tile at a time. See helm/whitening.py.
 #pragma once
+#include "helm_call.h"
 #include "helm_controller.h"
 #include "helm_tile.h"
 
@@ -35,9 +36,9 @@ struct Job {
   Controls controls{};
   float grad_scale = 0, direction_scale = 0, momentum_square = 0;
 
-  Job(const HelmTensor& tensor, Index particle)
-      : param(tensor.param, tensor.param_storage, particle * tensor.rows * tensor.columns),
-        grad(tensor.grad, tensor.grad_storage, particle * tensor.rows * tensor.columns),
+  Job(const HelmTensor& tensor, void* param, const void* grad, Index particle)
+      : param(param, tensor.param_storage, particle * tensor.rows * tensor.columns),
+        grad(grad, tensor.grad_storage, particle * tensor.rows * tensor.columns),
         momentum(tensor.history + 2 * particle * tensor.rows * tensor.columns),
         direction(momentum + tensor.rows * tensor.columns),
         signals(reinterpret_cast<Signals*>(tensor.signals) + particle),

@@ -45,6 +45,6 @@ EXPORT Index torchlopt_steer_celo(const CeloController* controller) {
 }
 
 // Returns 1 if all gradients are finite, and 0 if not.
-EXPORT Index torchlopt_step_helm(const HelmCall* call) {
-  return or_else<Index>(-1, [&] { return helm::Step(*call).run(); });
+EXPORT Index torchlopt_step_helm(const HelmCall* call, Index threads) {
+  return or_else<Index>(-1, [&] { return helm::Step(*call, threads).run(); });
 }

@@ -28,6 +28,22 @@ INLINE Bits to_bfloat16(Vec x) {
   return (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// x moved to a neighbour that half precision holds, as _rounding.py describes. It begins at element `first`.
+INLINE Vec round_stochastically(Vec x, Storage storage, Index first, Index steps_taken) {
+  Bits index;
+  for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
+  const Bits drawn = ((index + std::uint32_t(first)) * 19463u + std::uint32_t(steps_taken) * 40521u) & 0xffff;
+  const Bits magnitude = (Bits)x & 0x7fffffff;
+  Bits rounded;
+  if (storage == kBfloat16) {
+    rounded = ((Bits)at_most((Vec)magnitude, 0x1.fep127f) + drawn) & 0xffff0000;
+  } else {
+    const Vec size = at_most((Vec)magnitude, 65504.0f), lift = size < 0x1p-14f ? splat(0x1p-14f) : Vec{};
+    rounded = (Bits)((Vec)(((Bits)(size + lift) + (drawn >> 3)) & 0xffffe000) - lift);
+  }
+  return magnitude < 0x7f800000 ? (Vec)(rounded | ((Bits)x ^ magnitude)) : x;
+}
+
 struct Array {
   char* data;
   Storage storage;
@@ -47,6 +63,10 @@ struct Array {
     std::uint16_t* to = (std::uint16_t*)data + at;
     if (count == kLanes) *(UnalignedHalves*)to = halves;
     else for (int lane = 0; lane < count; ++lane) to[lane] = halves[lane];
+  }
+
+  INLINE void write(Index at, Vec x, int count, Index steps_taken) const {
+    write(at, storage == kFloat32 ? x : round_stochastically(x, storage, at, steps_taken), count);
   }
 
   INLINE void prefetch(Index at) const { __builtin_prefetch(data + at * (storage == kFloat32 ? 4 : 2), 0, 2); }

@@ -23,9 +23,8 @@ class PerElementRule(TensorwiseRule):
     """The plain torch form of such a rule, which the kernels are tested against."""
 
     _features: ClassVar[Features]
-    # The fields of `Situation.statistics` that `_steer` reads, and the entries of a tensor's state that are its own.
+    # The fields of `Situation.statistics` that `_steer` reads.
     _reads: ClassVar[tuple[str, ...]] = ()
-    _controller_keys: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod

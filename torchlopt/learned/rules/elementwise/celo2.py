@@ -10,12 +10,13 @@ from torch import Tensor
 from torchlopt._checks import check_not_negative
 from torchlopt._precision import widen
 from torchlopt._tree import Tree
-from torchlopt.learned import kernels
 from torchlopt.learned.guard import Guard, all_finite
 from torchlopt.learned.layout import axes_of_state
 from torchlopt.learned.rule import Rule, Theta, Weight, cast, constant, truncated_normal
 from torchlopt.learned.rules.elementwise.base import PerElementRule
 from torchlopt.learned.rules.elementwise.fused import FusedStep, Row
+from torchlopt.learned.rules.elementwise.operands import Operand
+from torchlopt.learned.rules.elementwise.passes import Backend
 from torchlopt.learned.rules.elementwise.steering import Situation, Steering
 from torchlopt.learned.rules.elementwise.velo import BLOCK_ORDER, packed_network
 from torchlopt.learned.rules.features import Features, Kind
@@ -127,14 +128,14 @@ class _FusedCelo2(FusedStep):
     _steps_shards = False
 
     def _run(
-        self, backend: kernels.Backend, rows: list[Row], state: Tree, loss: Tensor | None, guard: Guard | None
+        self, backend: Backend, rows: list[Row], state: Tree, loss: Tensor | None, guard: Guard | None
     ) -> tuple[Tensor | bool, State]:
-        if guard is not None and not guard.allows(all_finite(row.grad for row in rows), loss):
+        if guard is not None and not guard.allows(all_finite([row.grad for row in rows]), loss):
             return False, {}
         rule, leading, prepared = self._rule, state["count"].shape, self._prepared_on(rows[0].param.device)
         channels = [self._matrix_axes(row) for row in rows]
         operands = [
-            kernels.Operand(rule._features, len(leading), *row, matrix_axes=axes)
+            Operand(rule._features, len(leading), *row, matrix_axes=axes)
             for row, axes in zip(rows, channels, strict=True)
             if axes
         ]

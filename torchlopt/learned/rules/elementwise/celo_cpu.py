@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchlopt._tree import Tree
-from torchlopt.learned.kernels.loader import CPUPasses
 from torchlopt.learned.rule import Theta
+from torchlopt.learned.rules.elementwise.cpu import CPUPasses
 from torchlopt.learned.rules.elementwise.fused import FusedStep, Row
 from torchlopt.learned.rules.elementwise.passes import Passes
 from torchlopt.learned.rules.elementwise.steering import Steering

@@ -9,10 +9,11 @@ from torch import Tensor
 from torchlopt._distributed import is_sharded, local, ranks_of_rows
 from torchlopt._precision import no_autocast
 from torchlopt._tree import Tree, flatten_quickly, tree_map
-from torchlopt.learned import kernels
 from torchlopt.learned.guard import Guard
 from torchlopt.learned.rule import Theta, check_needs
-from torchlopt.learned.rules.elementwise.passes import Passes
+from torchlopt.learned.rules.elementwise import choice
+from torchlopt.learned.rules.elementwise.operands import Operand
+from torchlopt.learned.rules.elementwise.passes import Backend, Passes
 from torchlopt.learned.rules.elementwise.steering import Situation, Steering
 from torchlopt.learned.tensorwise import State
 
@@ -58,7 +59,7 @@ class FusedStep:
         weight_decay: Tree = None,
         loss: Tensor | float | None = None,
         guard: Guard | None = None,
-        backend: kernels.Backend | None = None,
+        backend: Backend | None = None,
         **extra: Any,
     ) -> Tree:
         check_needs(self._rule, loss=loss)
@@ -79,15 +80,15 @@ class FusedStep:
             return state
         return {"count": state["count"] + taken, "model": model, "tensors": spec.unflatten(tensors)}
 
-    def _backend_for(self, params: Sequence[Tensor]) -> kernels.Backend | None:
-        return kernels.backend_for(self._rule, params)
+    def _backend_for(self, params: Sequence[Tensor]) -> Backend | None:
+        return choice.backend_for(self._rule, params)
 
     def _run(
-        self, backend: kernels.Backend, rows: list[Row], state: Tree, loss: Tensor | None, guard: Guard | None
+        self, backend: Backend, rows: list[Row], state: Tree, loss: Tensor | None, guard: Guard | None
     ) -> tuple[Tensor | bool, State]:
         """Whether the step was taken, which on a GPU only the device knows, and the model's next state."""
         rule, prepared = self._rule, self._prepared_on(rows[0].param.device)
-        operands = [kernels.Operand(rule._features, self._particle_axes, *row) for row in rows]
+        operands = [Operand(rule._features, self._particle_axes, *row) for row in rows]
         with backend(rule._features, rule._network_shape, operands, prepared["decays"], rule._reads) as passes:
             finite = passes.sum_squares()
             shards = ranks_of_rows([rows[0].param])

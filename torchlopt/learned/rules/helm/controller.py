@@ -1,7 +1,8 @@
 """Helm's controller: from a few numbers about each tensor to its step size, momentum, decay and damping.
 
 Every input is bounded, and so is every correction. With output weights of zero, the hand-made rule remains.
-All tensors here have one entry for each tensor of the model. csrc/helm_controller.h is the same in C++.
+All tensors here have one entry for each tensor of the model. csrc/helm_controller.h is the same in C++,
+and cuda/controller.py in Triton.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,10 @@ from torchlopt.learned.rule import Theta
 
 INPUTS, OUTPUTS = 21, 6
 TINY = 1e-30
+# The direction is clipped at this many times its root mean square, and the roots are taken afresh this often.
+CLIP, REFRESH_EVERY = 5.0, 10
+# Far above any trained weight, and low enough that a tensor's sum of squares stays finite.
+EXTREME = 2.0**40
 
 
 class Signals(NamedTuple):
@@ -61,6 +66,11 @@ class Controls(NamedTuple):
     decay: Tensor
     moments_rate: Tensor
     damping: Tensor
+
+
+def moderate(params: Tensor) -> Tensor:
+    """`params` less entries such as a mask's -inf, which are neither measured nor decayed."""
+    return torch.where(params.abs() < EXTREME, params, 0)
 
 
 def observed(old: Signals, means: Means, num_steps: Tensor) -> Signals:
@@ -115,17 +125,39 @@ def controls(theta: Theta, signals: Signals, means: Means, sides: Tensor, count:
         theta, torch.stack(torch.broadcast_tensors(*inputs), 1)
     ).unbind(1)
     # Tensors that start larger than the others, as embeddings do, take larger steps.
-    stature = torch.where(is_vector, 0, 0.5 * pooled[0])
+    initial_scale = torch.where(is_vector, 0, 0.5 * pooled[0])
     peak = torch.where(is_vector, 0.008, 0.0045) * (size / 64) ** torch.where(is_vector, -0.5, -0.75)
     schedule = ((signals.age + 1) / (0.05 * num_steps)).clamp_max(1) * (1 - progress)
     return Controls(
-        peak * (num_steps / 1000) ** -0.25 * schedule * (stature + step).exp(),
+        peak * (num_steps / 1000) ** -0.25 * schedule * (initial_scale + step).exp(),
         torch.sigmoid(momentum - 2),
         torch.sigmoid(2 * lookahead - 3),
         0.03 * (2 * decay).clamp_max(4).exp(),
         torch.maximum(torch.sigmoid(moments - 3), 1 / (signals.age + 1)),
         0.003 * (2 * damping).exp(),
     )
+
+
+def is_refresh_due(signals: Signals, count: Tensor) -> Tensor:
+    """Whether this step takes new inverse roots."""
+    return (signals.age < REFRESH_EVERY) | (count % REFRESH_EVERY == 0)
+
+
+def gated_step(step: Tensor, momentum_square: Tensor) -> Tensor:
+    """A tensor whose gradient has vanished comes to rest, though its direction is normalised."""
+    return step * (momentum_square / (momentum_square + 1e-3))
+
+
+def after_step(signals: Signals, momentum_square: Tensor, slope: Tensor) -> Signals:
+    """The signals with the step that was just taken."""
+    alignment = slope * (momentum_square + 1e-12).rsqrt()
+    return signals._replace(age=signals.age + 1, momentum_square=momentum_square, slope=slope, alignment=alignment)
+
+
+def packed_weights(theta: Theta, particle_axes: int, device: torch.device) -> Tensor:
+    """The network as the kernels read it: one row of float32 for each particle."""
+    names = "hidden/w", "hidden/b", "output/w", "skip/w", "output/b"
+    return torch.cat([theta[name].detach().flatten(particle_axes) for name in names], -1).to(device, torch.float32)
 
 
 def _network(theta: Theta, inputs: Tensor) -> Tensor:

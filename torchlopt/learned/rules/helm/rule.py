@@ -1,4 +1,4 @@
-"""Helm in plain torch code, which its kernel is tested against."""
+"""Helm as a pure function, which `grad` and `vmap` go through and its kernels are tested against."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from torchlopt._checks import check_count
+from torchlopt.learned.kernels.interface import Backend, Kernel
 from torchlopt.learned.rule import Theta, Weight, constant, truncated_normal
-from torchlopt.learned.rules.helm import controller, whitening
-from torchlopt.learned.rules.helm.controller import INPUTS, OUTPUTS, TINY, Controls, Means, Signals
-from torchlopt.learned.rules.helm.cpu import MAX_HIDDEN_SIZE, FusedHelm
+from torchlopt.learned.rules.helm import controller, shards, whitening
+from torchlopt.learned.rules.helm.controller import CLIP, INPUTS, OUTPUTS, TINY, Controls, Means, Signals
+from torchlopt.learned.rules.helm.cpu import MAX_HIDDEN_SIZE, CPUHelm
+from torchlopt.learned.rules.helm.in_place import TorchHelm
 from torchlopt.learned.rules.helm.shapes import checked_matrix_shape, matrix_shape, state_shapes
 from torchlopt.learned.tensorwise import Leaf, Marks, Run, State, Stepped, TensorwiseRule
-
-_REFRESH_EVERY = 10
-_CLIP = 5.0
 
 
 class _Stack(NamedTuple):
@@ -42,6 +41,9 @@ class Helm(TensorwiseRule):
     name: ClassVar[str] = "helm"
     needs_num_steps: ClassVar[bool] = True
     _anneals: ClassVar[bool] = True
+    _has_kernels: ClassVar[bool] = True
+    # The side of a factor's diagonal blocks: a power of 2, from 16.
+    _block: ClassVar[int] = 64
 
     hidden_size: int = 12
 
@@ -57,19 +59,29 @@ class Helm(TensorwiseRule):
             "output/b": constant(0.0, (OUTPUTS,)),
         }
 
-    def _fused_step(self, theta: Theta, **options: Any) -> FusedHelm:
-        return FusedHelm(self, theta, **options)
+    def _kernel(self, backend: Backend) -> type[Kernel] | None:
+        return {"cpu": CPUHelm, "torch": TorchHelm}.get(backend)
+
+    def _sharded_axis(self, name: str, state: State, shape: torch.Size, axis: int) -> int | None:
+        return shards.sharded_axis(name, state, shape, axis)
+
+    def _unshared_parts(self, param: Tensor, state: State) -> list[tuple[Tensor, slice]]:
+        return shards.unshared_parts(param, state, self._block)
 
     def _init_model(self, theta: Theta, num_steps: Any) -> State:
         return {"num_steps": torch.as_tensor(num_steps).to(theta["output/b"])}
 
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         rows, columns = matrix_shape(param.shape, marks.jax_layout) if param.numel() else (1, 0)
-        state = {name: param.new_zeros(shape) for name, shape in state_shapes(rows, columns).items()}
-        return state if rows == 1 else state | {"factors": whitening.first_factors(rows, columns, param)}
+        return {
+            name: whitening.first_factors(rows, columns, self._block, param)
+            if name == "factors" and rows > 1
+            else param.new_zeros(shape)
+            for name, shape in state_shapes(rows, columns, self._block).items()
+        }
 
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
-        stacks, num_steps = _stacks(leaves), run.state["num_steps"]
+        stacks, num_steps = _stacks(leaves, self._block), run.state["num_steps"]
 
         def joined(parts: list[Tensor]) -> Tensor:
             return torch.cat([part.to(num_steps) for part in parts])
@@ -86,6 +98,7 @@ class Helm(TensorwiseRule):
                 Signals(*own_signals.to(stack.params).unbind(1)),
                 Controls(*own_controls.to(stack.params).unbind(1)),
                 run.steps_taken.to(stack.params.device),
+                self._block,
             )
             for row, place in enumerate(stack.places):
                 own = {name: value[row] for name, value in state.items()}
@@ -93,16 +106,16 @@ class Helm(TensorwiseRule):
         return [stepped[place] for place in range(len(leaves))], run.state
 
 
-def _stacks(leaves: list[Leaf]) -> list[_Stack]:
+def _stacks(leaves: list[Leaf], block: int) -> list[_Stack]:
     groups: dict[Any, list[int]] = {}
     for place, (_, param, state) in enumerate(leaves):
-        matrix = checked_matrix_shape(param.shape, {name: value.shape for name, value in state.items()})
+        matrix = checked_matrix_shape(param, state, block)
         groups.setdefault((matrix, param.dtype, param.device), []).append(place)
     return [
         _Stack(
             places,
             torch.stack([leaves[place].grad.reshape(matrix) for place in places]),
-            torch.stack([leaves[place].param.reshape(matrix) for place in places]),
+            controller.moderate(torch.stack([leaves[place].param.reshape(matrix) for place in places])),
             *(torch.stack([leaves[place].state[name] for place in places]) for name in _Stack._fields[3:]),
         )
         for (matrix, _, _), places in groups.items()
@@ -121,7 +134,7 @@ def _means(stack: _Stack) -> Tensor:
     return torch.stack([_mean(left * right) for left, right in pairs], 1)
 
 
-def _step(stack: _Stack, signals: Signals, controls: Controls, count: Tensor) -> Stepped:
+def _step(stack: _Stack, signals: Signals, controls: Controls, count: Tensor, block: int) -> Stepped:
     grads = stack.grads * _each((signals.grad_square + TINY).rsqrt())
     momentum = torch.lerp(stack.history[:, 0], grads, _each(controls.momentum_rate))
     ahead = torch.lerp(momentum, grads, _each(controls.lookahead))
@@ -129,20 +142,15 @@ def _step(stack: _Stack, signals: Signals, controls: Controls, count: Tensor) ->
         factors = torch.lerp(stack.factors, grads.square(), _each(controls.moments_rate))
         direction = ahead * (factors + _each(controls.damping)).rsqrt()
     else:
-        refresh = (signals.age < _REFRESH_EVERY) | (count % _REFRESH_EVERY == 0)
-        factors = whitening.advanced(stack.factors, grads, controls.moments_rate, controls.damping, refresh)
-        direction = whitening.whitened(factors, ahead)
-    direction = (direction * _each((_mean(direction.square()) + 1e-20).rsqrt())).clamp(-_CLIP, _CLIP)
-    momentum_square, slope = _mean(momentum.square()), _mean(momentum * direction)
-    signals = signals._replace(
-        age=signals.age + 1,
-        momentum_square=momentum_square,
-        slope=slope,
-        alignment=slope * (momentum_square + 1e-12).rsqrt(),
-    )
-    # A tensor whose gradient has vanished comes to rest, though its direction is normalised.
-    gate = momentum_square / (momentum_square + 1e-3)
-    steps = _each(controls.step * gate) * (direction + _each(controls.decay) * stack.params)
+        refresh = controller.is_refresh_due(signals, count)
+        factors = whitening.update_factors(
+            stack.factors, grads, controls.moments_rate, controls.damping, refresh, block
+        )
+        direction = whitening.whiten(*whitening.sides(factors[:, 1], grads.shape[1], grads.shape[2], block), ahead)
+    direction = (direction * _each((_mean(direction.square()) + 1e-20).rsqrt())).clamp(-CLIP, CLIP)
+    signals = controller.after_step(signals, _mean(momentum.square()), _mean(momentum * direction))
+    step = controller.gated_step(controls.step, signals.momentum_square)
+    steps = _each(step) * (direction + _each(controls.decay) * stack.params)
     state = {"history": torch.stack([momentum, direction], 1), "factors": factors, "signals": torch.stack(signals, 1)}
     return steps, state
 

@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from torchlopt.learned.kernels import gpu_programs as programs
+from torchlopt.learned.rules.elementwise.cuda import programs
 from torchlopt.learned.rules.elementwise.operands import UNFACTORED, Geometry, Operand
 from torchlopt.learned.rules.elementwise.passes import MOMENTS, Passes
 from torchlopt.learned.rules.features import Kind

@@ -1,0 +1,133 @@
+"""What one step asks of a GPU, found without one: its launches, and what the compiler makes of each Triton program.
+
+    python benchmarks/launches.py helm-v1 --architecture 90 --dtype bfloat16
+
+The step runs on the `meta` device, where any read of a value raises. These are counts, not measurements.
+"""
+
+import argparse
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchlopt
+from torchlopt.learned.kernels import dispatch, tensor_table
+from torchlopt.learned.rule import RULES
+
+_POINTERS = {
+    torch.bool: "*i1",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.float32: "*fp32",
+    torch.float64: "*fp64",
+}
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+
+
+class Launch(NamedTuple):
+    """A Triton program's launch, or with `program` None, an operation of torch."""
+
+    name: str
+    program: Any = None
+    arguments: tuple[Any, ...] = ()
+    constants: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Compiled(NamedTuple):
+    """Loads are counted in the PTX. A wide one moves 16 bytes. `spilled` is bytes of stack."""
+
+    registers: int
+    spilled: int
+    shared: int
+    wide_loads: int
+    loads: int
+    tensor_core_products: int
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, launches: list[Launch]) -> None:
+        super().__init__()
+        self._launches = launches
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        written = args[0] if result is None else result
+        first = written[0] if isinstance(written, list | tuple) and written else written
+        if isinstance(first, torch.Tensor) and first.is_meta and not func.is_view and "empty" not in func.name():
+            self._launches.append(Launch(func.name()))
+        return result
+
+
+def launches_of_a_step(
+    make: Callable[[list[torch.nn.Parameter]], Any], shapes: Sequence[Sequence[int]], dtype: torch.dtype = torch.float32
+) -> list[Launch]:
+    """Those of an optimizer's second step. A multi-tensor operation counts once."""
+    params = [torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    launches: list[Launch] = []
+
+    def record(program: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+        if programs:
+            launches.append(Launch(program.fn.__name__, program, arguments, constants))
+
+    optimizer, loss = make(params), torch.empty((), device="meta")
+    with dispatch.triton_anywhere(), mock.patch.object(tensor_table, "launch", record):
+        optimizer.step(lambda: loss)
+        launches.clear()
+        with _Operations(launches):
+            optimizer.step(lambda: loss)
+    return launches
+
+
+def compile_for(launch: Launch, architecture: int) -> Compiled:
+    """It needs a process in which Triton's interpreter is off."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    signature, aligned = dict.fromkeys(launch.program.arg_names, "constexpr"), {}
+    for place, (name, value) in enumerate(zip(launch.program.arg_names, launch.arguments, strict=False)):
+        signature[name] = "fp32" if isinstance(value, float) else "i32"
+        if isinstance(value, torch.Tensor):
+            signature[name], aligned[place,] = _POINTERS[value.dtype], [["tt.divisibility", 16]]
+    constants = {name: value for name, value in launch.constants.items() if name not in _OPTIONS}
+    options = {name: value for name, value in launch.constants.items() if name in _OPTIONS}
+    source = ASTSource(launch.program, signature, constants, aligned)
+    kernel = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
+    with tempfile.TemporaryDirectory() as folder:
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, stack = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
+    loads = re.findall(r"ld\.global\S*|cp\.async\.c[ag]\S* [^;]*", kernel.asm["ptx"])
+    wide = sum(bool(re.search(r"v4\.[bf]32|v2\.b64|\], (0x10|16)\b", load)) for load in loads)
+    return Compiled(registers, stack, kernel.metadata.shared, wide, len(loads), kernel.asm["ptx"].count("mma"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rule", help="helm-v1, or the name of a rule, which gets its default sizes")
+    parser.add_argument("--architecture", type=int, default=90)
+    parser.add_argument("--dtype", default="float32")
+    options = parser.parse_args()
+    rule = RULES.get(options.rule)
+    weights: Any = options.rule if rule is None else (rule(), rule().init(torch.Generator()))
+    shapes = [(8192, 768), (768,), (130, 67), (67,), (64, 32, 3, 3)]
+    launches = launches_of_a_step(
+        lambda params: torchlopt.LearnedOptimizer(params, weights, 100), shapes, getattr(torch, options.dtype)
+    )
+    print(f"{len(launches)} launches, for aligned and odd tensors together")
+    for launch in launches:
+        if launch.program is not None:
+            print(launch.name, launch.constants, compile_for(launch, options.architecture), flush=True)
+
+
+if __name__ == "__main__":
+    main()

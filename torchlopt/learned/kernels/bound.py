@@ -1,0 +1,150 @@
+"""Driving a kernel. Every tensor passes these checks before its address reaches compiled code."""
+
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlopt._distributed import is_sharded, local
+from torchlopt._precision import check_supported
+from torchlopt.learned.kernels.interface import STORAGE, Binding, Kernel, is_plain_memory
+
+
+class BoundKernel:
+    """A kernel and its binding. Tensors that it cannot read where they lie are copied for it, at each step."""
+
+    def __init__(self, kind: type[Kernel], binding: Binding, grads: list[Tensor]) -> None:
+        self.binding = binding
+        self._is_sharded = any(map(is_sharded, binding.params))
+        for param, grad in zip(binding.params, grads, strict=True):
+            _check_pair(param, grad)
+        params, grads = self._local(binding.params), self._local(grads)
+        self._forms = _forms([*params, *grads])
+        self._copied_params = [
+            place
+            for place, param in enumerate(params)
+            if not (is_plain_memory(param) and (param.is_contiguous() or kind.steps_in_place(binding, param)))
+        ]
+        params = self._readable_params(params)
+        self._copied_grads = [
+            place for place, pair in enumerate(zip(params, grads, strict=True)) if not _lie_alike(*pair)
+        ]
+        with self._on_device():
+            self.kernel = kind(binding, params, self._readable_grads(params, grads))
+        for value in self._local(self.state_tensors()):
+            _check_memory(value, "optimizer's state")
+
+    def state_tensors(self) -> list[Tensor]:
+        """All that the kernel overwrites, but for the parameters."""
+        binding = self.binding
+        return [binding.count, *binding.model.values(), *chain.from_iterable(map(dict.values, binding.states))]
+
+    def fits(self, params: list[Tensor], grads: list[Tensor]) -> bool:
+        """Whether these have the forms that the kernel was bound with."""
+        try:
+            return _forms(self._local([*params, *grads])) == self._forms
+        except RuntimeError:
+            # A sparse tensor has no strides. Binding again names it.
+            return False
+
+    def step(self, params: list[Tensor], grads: list[Tensor], loss: Tensor | None) -> None:
+        """Step tensors that fit."""
+        own = self._local(params)
+        readable = self._readable_params(own)
+        with self._on_device():
+            for sums in self.kernel.phases(readable, self._readable_grads(readable, self._local(grads)), loss):
+                if self.binding.shards is not None:
+                    self.binding.shards.sum_(sums)
+        for place in self._copied_params:
+            own[place].copy_(readable[place])
+        # Without this, backward through an older graph would use the new values and not notice.
+        torch.autograd.graph.increment_version([*params, *own] if self._is_sharded else params)
+
+    def _local(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(map(local, tensors)) if self._is_sharded else tensors
+
+    def _readable_params(self, params: list[Tensor]) -> list[Tensor]:
+        params = list(params)
+        for place in self._copied_params:
+            params[place] = torch.empty_like(params[place], memory_format=torch.contiguous_format).copy_(params[place])
+        return params
+
+    def _readable_grads(self, params: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+        grads = list(grads)
+        for place in self._copied_grads:
+            param, grad = params[place], grads[place]
+            dtype = grad.dtype if grad.dtype in STORAGE else torch.promote_types(param.dtype, torch.float32)
+            grads[place] = torch.empty_strided(param.shape, param.stride(), dtype=dtype, device=param.device).copy_(
+                grad
+            )
+        return grads
+
+    def _on_device(self) -> Any:
+        device = self.binding.device
+        return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def addresses(tensors: list[Tensor]) -> list[Any]:
+    """Where state lies. It is bound by address, so any change here calls for a new binding."""
+    return [((each if type(each) is Tensor else local(each)).data_ptr(), each.nbytes) for each in tensors]
+
+
+def _forms(tensors: list[Tensor]) -> list[Any]:
+    return [
+        (
+            type(each),
+            each.dtype,
+            each.device,
+            each.shape,
+            each.stride(),
+            each.is_neg(),
+            each._is_zerotensor(),
+            each.data_ptr() % 16,
+            # Offloading code frees a tensor's storage, and leaves its shape.
+            each.untyped_storage().nbytes() > 0,
+        )
+        for each in tensors
+    ]
+
+
+def _lie_alike(param: Tensor, grad: Tensor) -> bool:
+    same_order = param.stride() == grad.stride() or (param.is_contiguous() and grad.is_contiguous())
+    return same_order and is_plain_memory(grad) and (grad.dtype in STORAGE or grad.dtype is param.dtype)
+
+
+def _check_pair(param: Any, grad: Any) -> None:
+    check_supported(grad)
+    if grad.shape != param.shape or grad.device != param.device or local(grad).shape != local(param).shape:
+        raise ValueError(
+            f"A gradient of shape {tuple(grad.shape)} on {grad.device} does not fit its parameter "
+            f"of shape {tuple(param.shape)} on {param.device}."
+        )
+    if is_sharded(param) and getattr(grad, "placements", None) != param.placements:
+        raise ValueError(
+            f"A parameter of shape {tuple(param.shape)} is placed as {param.placements}, and its gradient is not. "
+            "Redistribute the gradient to its parameter's placements before the step."
+        )
+    if not param.is_contiguous() and any(
+        size > 1 and not step for size, step in zip(param.shape, param.stride(), strict=True)
+    ):
+        raise ValueError(
+            f"The elements of a parameter of shape {tuple(param.shape)} share memory, as after expand(). Clone it."
+        )
+    _check_memory(local(param), "parameter")
+    _check_memory(local(grad), "gradient")
+
+
+def _check_memory(tensor: Tensor, role: str) -> None:
+    if tensor.numel() and not tensor.is_meta and is_plain_memory(tensor):
+        last = (
+            tensor.numel() - 1
+            if tensor.is_contiguous()
+            else sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        )
+        if (tensor.storage_offset() + last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+            raise ValueError(
+                f"The memory of a {role} of shape {tuple(tensor.shape)} has been freed or shrunk. "
+                "Bring back what was offloaded before the step."
+            )

@@ -1,0 +1,1 @@
+"""The Triton code that all rules share."""
