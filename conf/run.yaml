@@ -10,7 +10,8 @@ device: auto
 # PyTorch's threads; null leaves them as they are.
 threads: null
 progress: true
-out: outputs/${now:%Y-%m-%d_%H-%M-%S}
+# With microseconds, so that runs that start together get a folder each.
+out: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
 
 hydra:
   run:

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,12 +17,13 @@ from tests.helpers import assert_same
 pytestmark = pytest.mark.slow
 
 STEPS = 60
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 SETTINGS = f"""meta-train estimator=es_single estimator.trunc_length=2 rule.hidden_size=4 episodes.max_length=6
     episodes.num_tasks=2
     repeats=2 steps={STEPS} checkpoint_every=2 evaluation.every=10 threads=1 progress=false""".split()
 # Dies by SIGKILL, once, in the rank and at the call that the environment names.
 SABOTEUR = """
-import itertools, os, pathlib, signal
+import itertools, os, pathlib, signal, time
 from torchlopt.experiments import cli, meta_train
 
 owner, name = (os, "fsync") if os.environ["DIE_IN"] == "save" else (meta_train._Run, "advance")
@@ -37,7 +39,12 @@ def sabotaged(argument):
     return original(argument)
 
 setattr(owner, name, sabotaged)
-cli.main()
+try:
+    cli.main()
+except RuntimeError:
+    # A survivor that is slow to fail, as under NCCL. Its agent then restarts it without counting that.
+    time.sleep(float(os.environ.get("LINGER", 0)))
+    raise
 """
 
 
@@ -108,15 +115,31 @@ def test_two_ranks_equal_one_process_even_when_a_worker_is_killed(tmp_path, undi
     (tmp_path / "worker.py").write_text(SABOTEUR)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(tmp_path / "worker.py")]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     process = start(
         tmp_path / "run",
         torchrun,
         DIE_IN="step",
         DIE_AT="26",
         MARKER=str(tmp_path / "died"),
-        GLOO_SOCKET_IFNAME=loopback,
+        GLOO_SOCKET_IFNAME=LOOPBACK,
     )
     assert process.wait(300) == 0
+    assert (tmp_path / "died").exists()
+    assert_same(outcome(tmp_path / "run"), undisturbed)
+
+
+def test_two_nodes_restart_together_though_their_counts_of_restarts_differ(tmp_path, undisturbed):
+    (tmp_path / "worker.py").write_text(SABOTEUR)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d"]
+    torchrun += [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1", str(tmp_path / "worker.py")]
+    sabotage = {"DIE_IN": "step", "DIE_AT": "26", "MARKER": str(tmp_path / "died"), "LINGER": "60"}
+    agents = [start(tmp_path / "run", torchrun, **sabotage, GLOO_SOCKET_IFNAME=LOOPBACK) for _ in range(2)]
+    try:
+        assert [agent.wait(300) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
     assert (tmp_path / "died").exists()
     assert_same(outcome(tmp_path / "run"), undisturbed)

@@ -1,6 +1,8 @@
 """The `torchlopt` command, which hands over to one of its subcommands."""
 
 import importlib
+import os
+import signal
 import sys
 
 from torchlopt.experiments.errors import RunError
@@ -13,7 +15,12 @@ _COMMANDS = {
     "fine-tune": "Adapt the shipped learned optimizer to your own task.",
     "convert": "Convert published weights to a torchlopt weight file.",
 }
-_EXTRA_PACKAGES = ("hydra", "omegaconf", "tensorboard", "tqdm", "matplotlib", "yaml")
+_EXTRA_PACKAGES = ("hydra", "omegaconf", "tensorboard", "tqdm", "matplotlib", "yaml", "joblib", "psutil")
+_RESUMABLE = ("sweep", "meta-train", "fine-tune")
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which unwinds as Ctrl-C does, so that workers are stopped and no file is left half written."""
 
 
 def main() -> None:
@@ -25,10 +32,19 @@ def main() -> None:
     if command not in _COMMANDS:
         sys.exit(f"torchlopt: there is no command {command!r}.\n\n{_usage()}")
     sys.argv[:2] = [f"torchlopt {command}"]
+    usual_handler = signal.signal(signal.SIGTERM, _terminate)
     try:
         importlib.import_module(f"torchlopt.experiments.{command.replace('-', '_')}").main()
     except RunError as error:
         sys.exit(f"torchlopt {command}: {error}")
+    except KeyboardInterrupt as stop:
+        hint = " Run it again with the same output folder, to resume." if command in _RESUMABLE else ""
+        print(f"torchlopt {command}: stopped.{hint}", file=sys.stderr)
+        sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+    except OSError as error:
+        if os.environ.get("TORCHLOPT_TRACEBACK"):
+            raise
+        sys.exit(f"torchlopt {command}: {error}. Mend that and run it again.")
     except ModuleNotFoundError as error:
         if error.name not in _EXTRA_PACKAGES:
             raise
@@ -36,6 +52,12 @@ def main() -> None:
             f"torchlopt {command} needs {error.name}, from the extra 'experiments'. "
             'In a clone of torchlopt, run: pip install ".[experiments]"'
         )
+    finally:
+        signal.signal(signal.SIGTERM, usual_handler)
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 def _usage() -> str:

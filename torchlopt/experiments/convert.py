@@ -21,7 +21,7 @@ def main() -> None:
         "--set", action="append", default=[], type=_setting, metavar="KEY=VALUE", help="a setting of the rule"
     )
     parser.add_argument("--force", action="store_true", help="replace the target if it exists")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if arguments.target.exists() and not arguments.force:
         raise RunError(f"{arguments.target} exists. Choose another name, or add --force.")
     try:

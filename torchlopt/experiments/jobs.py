@@ -1,15 +1,21 @@
 """The runs of a sweep: each in a process of its own, in a folder named by its settings, and only once."""
 
+import math
 import multiprocessing
+import multiprocessing.forkserver
+import os
 import re
+import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchlopt.experiments import run
+from torchlopt.experiments import inputs, run, workers
 from torchlopt.experiments.errors import RunError
+from torchlopt.experiments.folders import locked
 from torchlopt.experiments.results import FILE_NAME, Result, digest
 
 # What every run would otherwise import anew. joblib's workers also need joblib known in their children.
@@ -23,19 +29,26 @@ def run_once(result: Result, sweep: Path) -> None:
         _home(result, sweep) / f"{_safe(name)},{digest([result.problem, result.trial, result.task, result.optimizer])}"
     )
     label, path = f"{result.task} {result.optimizer} {name}", folder / FILE_NAME
-    if path.exists() and _loaded(path).status != "crashed":
-        return
-    for stale in [path, *folder.glob("events.out.tfevents.*")]:
-        stale.unlink(missing_ok=True)
-    context: Any = multiprocessing.get_context("forkserver" if _can_fork() else "spawn")
-    context.set_forkserver_preload(_PRELOADED)
-    process = context.Process(target=_run_and_record, args=(result, folder, torch.get_num_threads()))
-    process.start()
-    process.join()
-    if not path.exists():
-        result.error = f"The process died with the exit code {process.exitcode}. A code of -9 often means no memory."
-        result.save(folder)
-    result = _loaded(path)
+    _check_same_inputs(result, sweep)
+    # A second sweep in the folder, or a second job with these settings, waits here and then finds the run done.
+    with locked(folder, wait=True):
+        if path.exists() and (earlier := _loaded(path)).status != "crashed":
+            inputs.check_unchanged(earlier.inputs, result.inputs, folder)
+            _warn_of_unrecorded_inputs(result.inputs.keys() - earlier.inputs.keys(), path)
+            return
+        for stale in [
+            path,
+            folder / "traceback.txt",
+            *folder.glob("events.out.tfevents.*"),
+            *folder.glob(".*.partial"),
+        ]:
+            stale.unlink(missing_ok=True)
+        exit_code = _run_in_a_process(result, folder)
+        if not path.exists():
+            died = f"The process died with the exit code {exit_code}. A code of -9 often means no memory."
+            result.error = died if exit_code else "It could not write its files. Is the disk full?"
+            result.save(folder)
+        result = _loaded(path)
     print(f"{label}: {outcome(result)}", flush=True)
     if result.status == "crashed":
         raise RunError(f"Not every run ended. {label} {outcome(result)}")
@@ -47,18 +60,22 @@ def best_rate(result: Result, sweep: Path) -> dict[str, Any]:
     def rest(run: Result) -> tuple[Any, ...]:
         return run.task, run.optimizer, run.problem, digest(run.config["optimizer"] | {"lr": None})
 
-    runs = [
-        run for run in map(_loaded, sorted(_home(result, sweep).glob(f"*/{FILE_NAME}"))) if rest(run) == rest(result)
-    ]
+    paths = sorted(_home(result, sweep).glob(f"*/{FILE_NAME}"))
+    runs = {path: run for path in paths if rest(run := _loaded(path)) == rest(result)}
     if not runs:
         raise RunError(
             f"lr_factor=best found no run of {result.optimizer} on {result.task} in {sweep}. "
             "First sweep lr_factor with the same out=."
         )
-    seeds = [run.config["seed"] for run in runs]
+    seeds = [run.config["seed"] for run in runs.values()]
     tuning_seed = max(sorted(set(seeds)), key=seeds.count)
-    best = min((run for run in runs if run.config["seed"] == tuning_seed), key=lambda run: run.train_loss)
-    return {key: value for key, value in best.config["optimizer"].items() if key == "lr"}
+    best = min((path for path in runs if runs[path].config["seed"] == tuning_seed), key=lambda p: runs[p].train_loss)
+    if (rate := runs[best].config["optimizer"].get("lr")) == result.config["optimizer"].get("lr"):
+        return {}
+    # It goes into a config, where a mapping would be instantiated and a string interpolated.
+    if type(rate) not in (int, float) or not 0 <= rate < math.inf:
+        raise RunError(f"The lr in {best} is no learning rate. Delete that file, and a sweep will repeat the run.")
+    return {"lr": rate}
 
 
 def outcome(result: Result) -> str:
@@ -69,16 +86,53 @@ def outcome(result: Result) -> str:
     return f"training loss {result.train_loss:.4g}{valid}, {result.curve[-1][1]:.3g} seconds"
 
 
-def _run_and_record(result: Result, folder: Path, threads: int) -> None:
+def _check_same_inputs(result: Result, sweep: Path) -> None:
+    """A task's runs all agree on each file, so the first that names it speaks for all."""
+    unchecked = {name: found for name, found in result.inputs.items() if not name.endswith(".py")}
+    for path in _home(result, sweep).parent.glob(f"*/*/{FILE_NAME}"):
+        if not unchecked:
+            return
+        # Another job may just have removed the record of a crash.
+        with suppress(FileNotFoundError):
+            if (earlier := _loaded(path)).status != "crashed":
+                inputs.check_unchanged(earlier.inputs, unchecked, sweep)
+                unchecked = {name: found for name, found in unchecked.items() if name not in earlier.inputs}
+
+
+def _warn_of_unrecorded_inputs(names: set[str], path: Path) -> None:
+    for name in sorted(names):
+        if Path(name).expanduser().stat().st_mtime > path.stat().st_mtime:
+            print(f"Warning: {name} is newer than {path}. If it has changed, delete that result.", file=sys.stderr)
+
+
+def _run_in_a_process(result: Result, folder: Path) -> int:
+    context: Any = multiprocessing.get_context("forkserver" if _can_fork() else "spawn")
+    if _can_fork():
+        context.set_forkserver_preload(_PRELOADED)
+        with workers.ignoring_ctrl_c():
+            multiprocessing.forkserver.ensure_running()
+    process = context.Process(target=_run_and_record, args=(result, folder, torch.get_num_threads(), os.getpid()))
+    process.start()
+    try:
+        process.join()
+    finally:
+        process.kill()
+    return process.exitcode
+
+
+def _run_and_record(result: Result, folder: Path, threads: int, parent_pid: int) -> None:
+    workers.end_with(parent_pid)
     torch.set_num_threads(threads)
     # Tiny values late in a run would otherwise slow some optimizers down several times.
     torch.set_flush_denormal(True)
     try:
-        run.train(result, folder)
+        run.train(result, folder, is_locked=True)
     except Exception as error:
         result.status, result.error = "crashed", (str(error) if isinstance(error, RunError) else repr(error))[:2000]
-        result.save(folder)
-        (folder / "traceback.txt").write_text(traceback.format_exc(), "utf-8")
+        details = traceback.format_exc()
+        with suppress(OSError):
+            result.save(folder)
+            (folder / "traceback.txt").write_text(details, "utf-8")
 
 
 def _can_fork() -> bool:

@@ -14,6 +14,7 @@ from unittest import mock
 import hydra
 import torch
 import yaml
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException, HydraException, InstantiationException
 from hydra.types import RunMode
@@ -24,15 +25,20 @@ from torchlopt._checks import check_count
 from torchlopt._files import write_atomically
 from torchlopt._random import drawing_from, stream
 from torchlopt.experiments.errors import RunError
+from torchlopt.experiments.workers import end_with, tied_joblib_workers
 
 
 def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
     """Call `run(config, output folder)` for the command line's config, or for each of a sweep's."""
 
     failures: list[RunError] = []
+    command_pid = os.getpid()
 
     def job(config: DictConfig) -> None:
         folder = Path(HydraConfig.get().runtime.output_dir)
+        # Jobs on a cluster are its scheduler's to stop.
+        if HydraConfig.get().launcher._target_.endswith(".LocalLauncher") and os.getpid() != command_pid:
+            end_with(command_pid)
         try:
             with setting_up():
                 _check_keys(config, config_name)
@@ -52,7 +58,10 @@ def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
     # Python 3.14's check of help strings refuses one of Hydra 1.3's.
     skip_help_check = mock.patch.object(argparse.ArgumentParser, "_check_help", create=True)
     try:
-        with skip_help_check, mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
+        with skip_help_check, mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"), tied_joblib_workers():
+            # Hydra takes overrides only in one unbroken row, so a flag may not stand between them.
+            overrides = get_args_parser().parse_intermixed_args().overrides
+            sys.argv[1:] = sorted(sys.argv[1:], key=lambda word: word not in overrides)
             hydra.main("pkg://torchlopt.conf", config_name, version_base="1.3")(job)()
     except (CompactHydraException, HydraException, OmegaConfBaseException) as error:
         raise RunError(_config_fault(error)) from None

@@ -1,5 +1,6 @@
 """`torchlopt meta-train`: the outer loop, with its logs, evaluations and checkpoints."""
 
+import json
 import math
 import os
 import sys
@@ -9,14 +10,17 @@ from pathlib import Path
 
 import torch
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from torchlopt import learned, meta
 from torchlopt._checks import check_count
+from torchlopt._files import json_entry, naming, write_atomically
 from torchlopt._random import stream
+from torchlopt.experiments import inputs
 from torchlopt.experiments.errors import RunError
+from torchlopt.experiments.folders import CHECKPOINT, event_log, locked, set_earlier_run_aside
 from torchlopt.experiments.launch import build, choose_device, launch, record_config, setting_up
 from torchlopt.experiments.meta_setup import build_families, build_learner, identity_of
 from torchlopt.experiments.ranks import check_same_on_all_ranks, deferred_signals, process_group
@@ -36,12 +40,13 @@ def _run(config: DictConfig, folder: Path) -> None:
             _check_folder_is_fixed()
             is_main = stack.enter_context(process_group(device))
             run = _Run(config, folder, device)
+            if is_main:
+                stack.enter_context(locked(folder))
+            run.resume()
             check_same_on_all_ranks("their checkpoint's step, so their out= is not one shared folder", str(run.step))
             if is_main:
-                record_config(config, folder)
-                for leftover in folder.glob(".*.partial"):
-                    leftover.unlink()
-                run.writer = stack.enter_context(SummaryWriter(str(folder), purge_step=run.step + 1 if run.step else 0))
+                run.prepare_folder()
+                run.writer = stack.enter_context(event_log(folder, purge_step=run.step + 1 if run.step else 0))
         bar = stack.enter_context(
             tqdm(total=config.steps, initial=run.step, desc="meta-train", disable=not (config.progress and is_main))
         )
@@ -89,9 +94,8 @@ class _Run:
         check_savable(self._rule)
         self._learner, self._held_out = build_learner(config, self._rule, device), build_families(config, "held_out")
         self._now = meta.OptCheckpoint(self._learner.init(self._key), identity_of(config))
-        if (path := folder / "checkpoint.safetensors").exists():
-            self._now = meta.load_checkpoint(path, self._now.state, self._now.config)
-        elif self.step >= config.steps:
+        self._inputs = inputs.checksums(OmegaConf.to_container(config.tasks, resolve=True))
+        if self.step >= config.steps and not (folder / CHECKPOINT).exists():
             raise ValueError(
                 f"The warm start is at step {self.step} already. Raise steps, or set reset_outer_iteration=true."
             )
@@ -102,6 +106,24 @@ class _Run:
     @property
     def step(self) -> int:
         return self._now.state.gradient_learner_state.outer_iteration
+
+    def resume(self) -> None:
+        if not (path := self._folder / CHECKPOINT).exists():
+            return
+        self._now = meta.load_checkpoint(path, self._now.state, self._now.config)
+        if (record := self._folder / "inputs.json").exists():
+            with naming(record):
+                recorded = json_entry({"inputs": record.read_text()}, "inputs")
+            inputs.check_unchanged(recorded, self._inputs, self._folder)
+
+    def prepare_folder(self) -> None:
+        for leftover in self._folder.glob(".*.partial"):
+            leftover.unlink()
+        if not (self._folder / CHECKPOINT).exists():
+            set_earlier_run_aside(self._folder)
+        record_config(self._config, self._folder)
+        if self._inputs:
+            write_atomically(self._folder / "inputs.json", json.dumps(self._inputs).encode())
 
     def advance(self) -> None:
         start, logs = time.perf_counter(), (self.step + 1) % self._config.log_every == 0
@@ -143,7 +165,7 @@ class _Run:
             # The checkpoint goes last: if it says that the run is finished, the weights must be there.
             self._save_weights("weights.safetensors")
             self.writer.flush()
-            meta.save_checkpoint(self._folder / "checkpoint.safetensors", whole)
+            meta.save_checkpoint(self._folder / CHECKPOINT, whole)
 
     def _save_weights(self, name: str) -> None:
         theta = self._learner.get_meta_params(self._now.state)

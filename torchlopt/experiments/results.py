@@ -30,6 +30,7 @@ class Result:
         config: All settings, with `lr_factor` multiplied into `optimizer.lr`.
         curve: For each stretch of the run: the steps and seconds at its end, and its mean loss.
         train_loss, valid_loss: Of the final model, on fixed batches. Infinite unless the run finished.
+        inputs: The SHA-256 of each file that the task and the optimizer name. Older results have none.
     """
 
     task: str
@@ -41,6 +42,7 @@ class Result:
     curve: list[list[float]] = field(default_factory=list)
     train_loss: float = math.inf
     valid_loss: float = math.inf
+    inputs: dict[str, str] = field(default_factory=dict)
 
     @property
     def problem(self) -> str:
@@ -66,14 +68,14 @@ class Result:
             if path.stat().st_size > MAX_BYTES:
                 raise ValueError(f"It has more than {MAX_BYTES:,} bytes, so it is no run's result. Move it away.")
             try:
-                values = json.loads(path.read_bytes())
+                values = {"inputs": {}} | json.loads(path.read_bytes())
                 if values["format"] != FORMAT:
                     raise ValueError(values["format"])
                 if (version := values["format_version"]) == FORMAT_VERSION:
                     found = {part.name: values[part.name] for part in dataclasses.fields(cls)}
                     return cls(**found | {name: math.inf for name in found if found[name] is None})._checked()  # type: ignore[arg-type]
                 problem = f"It has format version {version}, and this torchlopt reads {FORMAT_VERSION}. Upgrade it."
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
                 problem = "It is damaged, or is no run's result. Delete it, and a sweep will repeat that run."
             raise ValueError(problem)
 
@@ -82,8 +84,9 @@ class Result:
         self.train_loss, self.valid_loss = float(self.train_loss), float(self.valid_loss)
         if self.config.get("target") is not None:
             self.config["target"] = float(self.config["target"])
-        texts = self.task, self.optimizer, self.error, self.problem, self.trial
+        texts = self.task, self.optimizer, self.error, self.problem, self.trial, *self.inputs.values()
         is_whole = self.status in STATUSES and (self.curve or self.status != "finished")
+        is_whole = is_whole and not math.isnan(self.train_loss) and isinstance(self.config["optimizer"], dict)
         if not (is_whole and all(isinstance(text, str) for text in texts) and isinstance(self.config["seed"], int)):
             raise ValueError
         return self

@@ -4,6 +4,7 @@ import json
 import math
 import statistics
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from torchlopt._files import write_atomically
 from torchlopt._random import stream
+from torchlopt.experiments.folders import event_log, locked, set_earlier_run_aside
 from torchlopt.experiments.launch import build_task, choose_device, record_config, setting_up
 from torchlopt.experiments.loop import Training
 from torchlopt.experiments.optimizers import build_optimizer, build_schedule
@@ -22,8 +24,8 @@ from torchlopt.tasks import ModuleTask
 CURVE_POINTS = 25
 
 
-def train(result: Result, folder: Path) -> None:
-    """Run `result.config`, and complete and save `result`."""
+def train(result: Result, folder: Path, is_locked: bool = False) -> None:
+    """Run `result.config`, and complete and save `result`. The folder is touched only once the set-up has worked."""
     config = OmegaConf.create(result.config)
     with setting_up():
         device, task = choose_device(config.device), build_task(config.task, config.seed)
@@ -33,9 +35,15 @@ def train(result: Result, folder: Path) -> None:
         task.check_fit(module)
         optimizer = build_optimizer(config.optimizer, task, module)
         training = Training(task, module, optimizer, build_schedule(config.optimizer, config.steps), config.seed)
-        record_config(config, folder)
     result.environment = environment(device, optimizer)
-    with SummaryWriter(str(folder)) as writer:
+    with nullcontext() if is_locked else locked(folder):
+        set_earlier_run_aside(folder)
+        record_config(config, folder)
+        _train_and_save(training, config, result, folder)
+
+
+def _train_and_save(training: Training, config: DictConfig, result: Result, folder: Path) -> None:
+    with event_log(folder) as writer:
         losses = _losses(training, config, result, writer)
         final = training.final_losses(config.valid_batches) if math.isfinite(sum(losses)) else {"train_loss": math.nan}
         result.status = "finished" if math.isfinite(sum(final.values())) else "diverged"

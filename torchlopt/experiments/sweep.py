@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from torchlopt.experiments import report, train
-from torchlopt.experiments.errors import RunError
+from torchlopt.experiments.errors import ChangedInputError, RunError
 
 _SHARED = {"threads": "1", "progress": "false", "hydra/launcher": "joblib"}
 _EXAMPLES = """Each key=value goes to `torchlopt train -m`, whose --help lists the tasks and optimizers.
@@ -75,7 +75,7 @@ def main() -> None:
             train.main()
         except RunError as error:
             failure = failure or error
-            if not any(arguments.out.glob("*/*/*/result.json")):
+            if isinstance(error, ChangedInputError) or not any(arguments.out.glob("*/*/*/result.json")):
                 raise
     report.write_report([arguments.out], arguments.out)
     if failure:

@@ -8,7 +8,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from torchlopt._checks import check_count, check_finite, check_positive
-from torchlopt.experiments import jobs, run
+from torchlopt.experiments import inputs, jobs, run
 from torchlopt.experiments.launch import launch, setting_up, without
 from torchlopt.experiments.results import Result
 
@@ -38,6 +38,7 @@ def _planned(config: DictConfig, choices: Any, folder: Path) -> Result:
     values: Any = OmegaConf.to_container(config, resolve=True)
     name = choices.get("optimizer") if config.name is None else config.name
     result = Result(str(choices.get("task") or "task"), str(name or "optimizer"), values)
+    result.inputs = inputs.checksums([values["task"], values["optimizer"]])
     if (factor := values.pop("lr_factor")) == "best":
         values["optimizer"] |= jobs.best_rate(result, folder)
     elif factor != 1:

@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="where report.html and report.csv go; by default the first folder")
     parser.add_argument("--baseline", help="the optimizer that speed-ups are measured against; by default adam")
     parser.add_argument("--png", action="store_true", help="also write each plot as a PNG file")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     write_report(arguments.folders, arguments.out or arguments.folders[0], arguments.baseline, arguments.png)
 
 

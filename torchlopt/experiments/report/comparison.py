@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torchlopt.experiments.inputs import checksum
 from torchlopt.experiments.results import Result
 
 MAX_TASKS, MAX_OPTIMIZERS = 200, 40
@@ -117,6 +118,7 @@ class Comparison:
             for (task, problem), runs in sorted(groups.items())
         ]
         self.warnings = [warning for contest in self.contests for warning in _doubts(contest)]
+        self.warnings += _changed_inputs(results)
 
     def _contest(self, name: str, runs: Sequence[Result]) -> Contest:
         entries = {key: Entry.of(own) for key, own in sorted(_grouped(runs, lambda run: run.optimizer).items())}
@@ -143,6 +145,19 @@ def _doubts(contest: Contest) -> Iterable[str]:
     setups = [run.environment for entry in contest.entries.values() for run in entry.runs if run.environment]
     if len({(str(setup.get("hardware")), str(setup.get("threads"))) for setup in setups}) > 1:
         yield f"{contest.name}: the runs differ in hardware or threads, so their seconds cannot be compared."
+
+
+def _changed_inputs(results: Sequence[Result]) -> Iterable[str]:
+    versions: dict[str, set[str]] = defaultdict(set)
+    for run in results:
+        for name, recorded in run.inputs.items():
+            if run.status != "crashed":
+                versions[name].add(recorded)
+    for name, recorded_versions in versions.items():
+        if len(recorded_versions) > 1:
+            yield f"The runs read {len(recorded_versions)} different versions of {name}, so they may not be comparable."
+        elif checksum(name) not in (None, *recorded_versions):
+            yield f"{name} is no longer the file that the runs read."
 
 
 def _other_edges(task: str, name: str, entry: Entry) -> Iterable[str]:
