@@ -96,7 +96,8 @@ class TestEveryRule:
         for step, grad in enumerate(grads):
             tree_map(lambda p, g: setattr(p, "grad", g), params, grad)
             optimizer.step(loss=2 - 0.1 * step)
-        torch.testing.assert_close(params, expected)
+        # The drop-in rounds to bfloat16 stochastically, also on the way to a small value.
+        torch.testing.assert_close(params, expected, **{"rtol": 0.016, "atol": 1e-3} if dtype.itemsize == 2 else {})
 
     def test_it_comes_back_from_a_file(self, rule, tmp_path):
         learned.save(tmp_path / "w", rule, theta_of(rule))

@@ -1,5 +1,6 @@
 """`trace` and `ema`. Neither negates, nor applies a learning rate."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torchlopt._checks import check_decay, check_finite
 from torchlopt._precision import WORKING_DTYPES, widen, working_dtype
 from torchlopt._tree import Tree, tree_map
-from torchlopt.transform.base import Transform, picklable
-from torchlopt.transform.rules import share_seen
+from torchlopt.transform.base import Transform, in_place_too, picklable
+from torchlopt.transform.pieces import Piece
+from torchlopt.transform.rules import add_momentum_, share_seen
 from torchlopt.transform.schedules import new_counter
 
 
@@ -50,7 +52,13 @@ def trace(decay: float, nesterov: bool = False, accumulator_dtype: torch.dtype |
         summed = add_to(state.trace)
         return add_to(summed) if nesterov else summed, TraceState(stored_like(summed, state.trace))
 
-    return Transform(lambda params: TraceState(accumulators(params, accumulator_dtype)), update, name="trace")
+    def update_(pieces: Iterable[Piece], state: TraceState, params: Tree) -> Iterator[Piece]:
+        for piece in pieces:
+            add_momentum_(piece, state.trace, decay, nesterov)
+            yield piece
+
+    transform = Transform(lambda params: TraceState(accumulators(params, accumulator_dtype)), update, name="trace")
+    return in_place_too(transform, update_)
 
 
 @picklable
@@ -77,7 +85,18 @@ def ema(decay: float, debias: bool = True, accumulator_dtype: torch.dtype | None
         out = tree_map(lambda e: e / share_seen(decay, count, e.dtype).to(e.device), average) if debias else average
         return out, EmaState(count, stored_like(average, state.ema))
 
-    return Transform(init, update, name="ema")
+    def update_(pieces: Iterable[Piece], state: EmaState, params: Tree) -> Iterator[Piece]:
+        count = incremented(state.count)
+        for piece in pieces:
+            average = piece.layout.select(state.ema)
+            torch._foreach_lerp_(average, piece.widened(), 1 - decay)
+            piece.assign(average)
+            if debias:
+                piece.scale_(1 / share_seen(decay, count, piece.layout.working_dtype))
+            yield piece
+        state.count.copy_(count)
+
+    return in_place_too(Transform(init, update, name="ema"), update_)
 
 
 def check_accumulator_dtype(dtype: torch.dtype | None) -> None:
@@ -93,7 +112,7 @@ def accumulators(params: Tree, dtype: torch.dtype | None) -> Tree:
 
 def stored_like(new: Tree, old: Tree) -> Tree:
     """`new` in the dtypes of `old`."""
-    return tree_map(lambda value, like: value.to(like.dtype), new, old)
+    return tree_map(lambda value, template: value.to(template.dtype), new, old)
 
 
 def incremented(count: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torchlopt._tree import Tree, tree_map
 from torchlopt.accumulate.averages import accumulators, check_accumulator_dtype, incremented, stored_like
 from torchlopt.accumulate.skip import SkipRule, verdict_of
 from torchlopt.transform.base import Transform, check_transform
-from torchlopt.transform.schedules import new_counter
+from torchlopt.transform.schedules import as_scalar, new_counter, scalar_dtype
 
 
 class MultiStepsState(NamedTuple):
@@ -86,7 +86,8 @@ class MultiSteps(Transform):
         zeros = accumulators(params, self._dtype)
         mini_step, gradient_step = (new_counter(params, torch.int32) for _ in range(2))
         report = self._verdict(accumulators(params, None), gradient_step, params)[1]
-        window = (new_counter(params, dtype) for dtype in (torch.float64, torch.float64, torch.bool))
+        wide = scalar_dtype(mini_step.device)
+        window = (new_counter(params, dtype) for dtype in (wide, wide, torch.bool))
         return MultiStepsState(mini_step, gradient_step, self.inner_opt.init(params, **extra), zeros, report, *window)
 
     def _micro_step(
@@ -94,7 +95,7 @@ class MultiSteps(Transform):
     ) -> tuple[Tree, MultiStepsState]:
         if not isinstance(weight, Tensor):
             check_not_negative("weight", weight)
-        weight = torch.as_tensor(weight, dtype=torch.float64, device=state.weight.device)
+        weight = as_scalar(weight, state.weight.device)
         # The mean loss of no items is NaN, and is no reason to skip.
         grads = _or_zeros(weight > 0, tree_map(widen, updates))
         should_skip, report = self._verdict(grads, state.gradient_step, params)
@@ -109,7 +110,7 @@ class MultiSteps(Transform):
 
         acc_grads, loss = stored_like(tree_map(gather, state.acc_grads, grads), state.acc_grads), state.loss
         if extra.get("loss") is not None:
-            given = torch.as_tensor(extra["loss"], dtype=torch.float64, device=loss.device)
+            given = as_scalar(extra["loss"], loss.device)
             loss = extra["loss"] = loss + (_or_zeros(counts, given) - loss) * share
         mini_step = state.mini_step + ~should_skip
         state = state._replace(mini_step=mini_step, acc_grads=acc_grads, skip_state=report, weight=total, loss=loss)

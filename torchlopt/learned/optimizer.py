@@ -56,6 +56,8 @@ class LearnedOptimizer(TransformOptimizer):
         **settings: Replace settings of the weight file, such as `step_mult`.
     """
 
+    _rule_counts_steps = True
+
     def __init__(
         self,
         params: ParamsT | nn.Module,

@@ -9,8 +9,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from torchlopt import _cuda_graph
 from torchlopt._precision import check_supported, is_supported, widen
-from torchlopt.optim.groups import FORMAT_VERSION, Member, check_saved_groups, check_settings, members_of
+from torchlopt.optim.groups import (
+    FORMAT_VERSION,
+    Member,
+    check_saved_groups,
+    check_settings,
+    members_of,
+    saved_shared_state,
+)
+from torchlopt.optim.resume import Aliases, refill, refill_settings, warn_of_stale_graph
 from torchlopt.optim.state import Entries, SplitState
 
 
@@ -22,6 +31,7 @@ class VersionedOptimizer(torch.optim.Optimizer, ABC):
         # Lightning calls our methods on a proxy, where an assignment would be lost: mutate, never rebind.
         self._observed: dict[str, Tensor] = {}
         self._cache: dict[str, Any] = {}
+        self._aliases = Aliases()
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -34,26 +44,44 @@ class VersionedOptimizer(torch.optim.Optimizer, ABC):
 
     def observe_loss(self, loss: Tensor | float) -> None:
         """Hand over the loss for the next step. It takes the place of a closure's, and `step(loss=)` of both."""
-        self._observed["loss"] = scalar_loss(loss)
+        observe(self._observed, loss)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, as for any PyTorch optimizer. Its tensors follow later steps, until a state is loaded."""
+        with self.register_state_dict_post_hook(lambda _, saved: self._aliases.hand_out(saved), prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume from a copy of `state_dict`. One that does not fit raises `ValueError` and changes nothing."""
+        """Resume from a copy of `state_dict`. One that does not fit raises `ValueError` and changes nothing.
+
+        The copy goes into the tensors that the optimizer has, a tensor `lr` included, so a CUDA graph stays valid.
+        """
         restored: list[SplitState] = []
+        state, groups = self.state, self.param_groups
 
         # The base class would round our state to the parameters' dtype, so it is carried past it.
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             restored.append(self._checked_copy(saved))
-            return {**saved, "state": {}}
+            emptied = [group | {"shared_state": {}} for group in saved["param_groups"]]
+            return {**saved, "state": {}, "param_groups": emptied}
 
         def put(_: torch.optim.Optimizer) -> None:
-            self._store(restored[0], members_of(self.param_groups))
-            self._forget_run()
+            self._refill(state, groups, restored[0])
 
-        with self.register_load_state_dict_pre_hook(take), self.register_load_state_dict_post_hook(put, prepend=True):
+        with (
+            torch.inference_mode(False),
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(put, prepend=True),
+        ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_rule_name": self._rule_name, "_observed": self._observed, "_cache": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_cache" in state:
+            self._aliases = Aliases()
 
     @abstractmethod
     def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
@@ -63,8 +91,27 @@ class VersionedOptimizer(torch.optim.Optimizer, ABC):
         check_settings(group)
 
     def _forget_run(self) -> None:
-        self._cache.clear()
+        # A graph needs the plans that it holds to live on.
+        for name in self._cache.keys() - {"captured"}:
+            del self._cache[name]
         self._observed.clear()
+
+    def _refill(self, state: dict[Tensor, Entries], groups: list[dict[str, Any]], loaded: SplitState) -> None:
+        """Take up the dicts and tensors that `state` and `groups` held before a load, with the `loaded` values."""
+        self._aliases.separate()
+        members = members_of(self.param_groups)
+        live = SplitState(groups[0]["shared_state"], {key: state.get(members[key].param, {}) for key in loaded.own})
+        are_kept = [refill(live.shared, loaded.shared), *(refill(live.own[key], loaded.own[key]) for key in live.own)]
+        self._store(live, members)
+        are_settings_seen = refill_settings(groups, self.param_groups, self.defaults)
+        # A plan is also made for what the groups say of their tensors, such as their layout.
+        plan_holds = all(are_kept) and state.keys() == self.state.keys() and _flags(groups) == _flags(self.param_groups)
+        plan = self._cache.get("plan")
+        self._forget_run()
+        if plan is not None and plan_holds:
+            self._cache["plan"] = plan
+        if "captured" in self._cache and not (all(are_kept) and are_settings_seen):
+            warn_of_stale_graph()
 
     def _gradients(self, members: dict[str, Member]) -> dict[str, Tensor]:
         grads = {key: grad for key, member in members.items() if (grad := member.param.grad) is not None}
@@ -101,13 +148,25 @@ class VersionedOptimizer(torch.optim.Optimizer, ABC):
             saved_by_param.update(zip(group["params"], map(state_dict["state"].get, saved["params"]), strict=True))
         members = members_of(groups)
         own = {key: entries for key, member in members.items() if (entries := saved_by_param[member.param]) is not None}
+        if "captured" in self._cache:
+            # What the saved run had not begun starts afresh, in the tensors that the graph holds.
+            own = {key: {} for key, member in members.items() if member.param in self.state} | own
         if not own:
             return SplitState({}, {})
-        return self._restore(SplitState(groups[0]["shared_state"], own), {key: members[key] for key in own})
+        return self._restore(SplitState(saved_shared_state(state_dict), own), {key: members[key] for key in own})
+
+
+def observe(observed: dict[str, Any], loss: Tensor | float) -> None:
+    """Keep a copy of the loss for the next step."""
+    observed["loss"] = copy = scalar_loss(loss)
+    observed["is_in_graph"] = _cuda_graph.is_capturing(copy.device)
 
 
 def loss_for_step(given: Tensor | float | None, observed: dict[str, Tensor], closure_result: Any) -> Tensor | None:
     """The loss that was passed to `step`, or else observed, or else returned by the closure."""
+    if given is None and "loss" in observed and not observed.get("is_in_graph"):
+        cause = "its loss was observed outside the graph"
+        _cuda_graph.refuse_capture(observed["loss"].device, cause, "Call observe_loss inside it, or pass loss=.")
     if given is None:
         given = observed.get("loss", closure_result if is_scalar(closure_result) else None)
     return None if given is None else scalar_loss(given)
@@ -120,6 +179,10 @@ def only_asks_for_state(optimizer: torch.optim.Optimizer, grads: Iterable[Tensor
         and all(_is_zero_on_the_host(group["lr"]) for group in optimizer.param_groups)
         and not any(grad.is_meta or grad.any() for grad in grads)
     )
+
+
+def _flags(groups: list[dict[str, Any]]) -> list[set[str]]:
+    return [{name for name, value in group.items() if value is True} for group in groups]
 
 
 def _is_zero_on_the_host(lr: Tensor | float) -> bool:
@@ -144,5 +207,5 @@ def scalar_loss(loss: Any) -> Tensor:
     return (
         widen(loss.detach()).reshape(()).clone()
         if isinstance(loss, Tensor)
-        else torch.tensor(loss, dtype=torch.float64)
+        else torch.tensor(loss, dtype=torch.float64, device="cpu")
     )

@@ -12,18 +12,21 @@ from torchlopt._checks import check_count
 from torchlopt._distributed import check_group, ranks_of
 from torchlopt._precision import check_supported, no_autocast, widen
 from torchlopt.optim.base import VersionedOptimizer, loss_for_step, only_asks_for_state, run_closure
-from torchlopt.optim.groups import Member, members_of
+from torchlopt.optim.groups import Member, members_of, saved_shared_state
 from torchlopt.optim.plan import BoundStep, Plan
 from torchlopt.optim.state import (
+    ROUNDING_COUNT,
     Entries,
     SplitState,
     StateLayout,
+    clone_tensors_,
     difference,
     restored,
-    unaliased,
+    step_count,
 )
 from torchlopt.optim.transform_step import TransformStep
 from torchlopt.transform.base import Transform, check_transform
+from torchlopt.transform.schedules import as_scalar
 
 
 class TransformOptimizer(VersionedOptimizer):
@@ -44,6 +47,9 @@ class TransformOptimizer(VersionedOptimizer):
             the same step. By default, if there are several.
         process_group: Those processes, if not all.
     """
+
+    # Whether a "count" in the state is known to be the number of steps taken.
+    _rule_counts_steps = False
 
     def __init__(
         self,
@@ -90,7 +96,7 @@ class TransformOptimizer(VersionedOptimizer):
     def _shared_loss(self, loss: Tensor, device: torch.device) -> Tensor | None:
         """The loss that the step is given: the same on every rank."""
         if (ranks := ranks_of(*self._processes)).size > 1:
-            ranks.sum_([loss := loss.to(device, torch.float64) / ranks.size])
+            ranks.sum_([loss := as_scalar(loss, device) / ranks.size])
         return loss
 
     def _bound_step(self, plan: Plan, grads: list[Tensor]) -> BoundStep:
@@ -130,6 +136,7 @@ class TransformOptimizer(VersionedOptimizer):
         # State that is born in inference mode could not be overwritten outside it.
         with torch.inference_mode(False), torch.no_grad(), no_autocast(grads[0].device):
             layout, parts = self._complete_state(members)
+            self._add_rounding_count(parts, members)
             if not only_asks_for_state(self, grads):
                 if len(grads) != len(layout.keys):
                     self._check_separable(parts.shared, members)
@@ -159,7 +166,19 @@ class TransformOptimizer(VersionedOptimizer):
         params = {key: widen(member.param.detach()) for key, member in members.items()}
         state = self._transform.init(params, **self._init_keywords(members))
         layout = StateLayout(state, params)
-        return layout, unaliased(layout.split(state, params), params.values())
+        parts = layout.split(state, params)
+        del state
+        clone_tensors_(parts)
+        return layout, parts
+
+    def _add_rounding_count(self, parts: SplitState, members: dict[str, Member]) -> None:
+        """Rounding to half precision needs the step's number. What a user's own rule calls a count may be anything."""
+        params = [members[key].param for key in parts.own]
+        if ROUNDING_COUNT in parts.shared or all(param.dtype.itemsize > 2 for param in params):
+            return
+        is_ours = self._transform._update_ is not None or self._rule_counts_steps
+        if not (is_ours and isinstance(step_count(parts), Tensor)):
+            parts.shared[ROUNDING_COUNT] = torch.zeros((), dtype=torch.int64, device=params[0].device)
 
     def _check_separable(self, shared: Entries, members: dict[str, Member]) -> None:
         """Parameters can sit out only if the shared state would look the same without them."""
@@ -178,3 +197,11 @@ class TransformOptimizer(VersionedOptimizer):
 
     def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
         return restored(saved, self._initial_state(members)[1], members)
+
+    def _checked_copy(self, state_dict: dict[str, Any]) -> SplitState:
+        parts = super()._checked_copy(state_dict)
+        if parts.own:
+            self._add_rounding_count(parts, members_of(self.param_groups))
+            if ROUNDING_COUNT in parts.shared:
+                parts.shared[ROUNDING_COUNT] += int(saved_shared_state(state_dict).get(ROUNDING_COUNT, 0))
+        return parts

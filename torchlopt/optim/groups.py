@@ -70,9 +70,15 @@ def check_saved_groups(state_dict: Any, groups: Sequence[dict[str, Any]], rule: 
                 f"This state dict was saved by the rule {saved.get('rule')!r}, and this optimizer runs {rule!r}. "
                 "Build the optimizer as it was built for the saved run."
             )
-        if not isinstance(saved.get("shared_state"), Mapping) or "params" not in saved:
+        # A full state dict of `torch.distributed.checkpoint` has lost its empty dicts.
+        if not isinstance(saved.get("shared_state", {}), Mapping) or "params" not in saved:
             raise ValueError("This state dict is damaged: a param group lacks 'params' or 'shared_state'.")
     check_group_sizes(state_dict["param_groups"], groups)
+
+
+def saved_shared_state(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """What the groups of a checked state dict share."""
+    return state_dict["param_groups"][0].get("shared_state", {})
 
 
 def check_is_state_dict(state_dict: Any) -> None:

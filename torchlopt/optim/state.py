@@ -4,17 +4,19 @@ A transform is handed its parameters as one flat dict. Wherever its state holds 
 keys, as `tree_map` over the parameters gives, each entry belongs to that parameter. The rest is shared.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from torchlopt._distributed import local
 from torchlopt._tree import FlatDictSpec, Tree, TreeSpec, flatten_quickly, tree_flatten_named
 from torchlopt.optim.groups import Member
 
 Entries: TypeAlias = dict[str, Any]
+
+# A shared entry that is no part of the transform's state. Only a run in half precision has it.
+ROUNDING_COUNT = "rounding_count"
 
 
 class SplitState(NamedTuple):
@@ -72,12 +74,17 @@ class StateLayout:
 
 def difference(found: Mapping[str, Any], expected: Entries) -> str | None:
     """How `found` differs from `expected` in names or shapes, or None if it does not."""
-    if found.keys() != expected.keys():
+    if found.keys() != expected.keys() and found.keys() ^ expected.keys() != {ROUNDING_COUNT}:
         return f"has the entries {sorted(found)}, where {sorted(expected)} are expected"
     for name, value in expected.items():
-        if _form(found[name]) != _form(value):
+        if name in found and not _have_one_form(found[name], value):
             return f"has {name!r} as {_form(found[name])}, where {_form(value)} is expected"
     return None
+
+
+def _have_one_form(first: Any, second: Any) -> bool:
+    are_tensors = isinstance(first, Tensor) and isinstance(second, Tensor)
+    return first.shape == second.shape if are_tensors else _form(first) == _form(second)
 
 
 def _form(value: Any) -> str:
@@ -99,18 +106,21 @@ def state_difference(found: SplitState, expected: SplitState, members: dict[str,
     return problem and f"the shared state {problem}"
 
 
-def moved(entries: Entries, device: torch.device) -> Entries:
-    """Follow a model that moved to another device."""
-    return {
-        name: value.to(device) if isinstance(value, Tensor) and value.device != device else value
-        for name, value in entries.items()
-    }
+def step_count(parts: SplitState) -> Tensor | int:
+    """The number of steps taken, for stochastic rounding: the count kept for it, or else the transform's own."""
+    if ROUNDING_COUNT in parts.shared:
+        return parts.shared[ROUNDING_COUNT]
+    for entries in (parts.shared, next(iter(parts.own.values()))):
+        for name, value in entries.items():
+            if name.rpartition("/")[2] == "count" and isinstance(value, Tensor) and not value.is_floating_point():
+                return value
+    return 0
 
 
-def copied(saved: Entries, fresh: Entries) -> Entries:
+def _copy_like(saved: Entries, templates: Entries) -> Entries:
     return {
-        name: torch.empty_like(like).copy_(saved[name]) if isinstance(like, Tensor) else saved[name]
-        for name, like in fresh.items()
+        name: torch.empty_like(template).copy_(saved[name]) if isinstance(template, Tensor) else saved[name]
+        for name, template in templates.items()
     }
 
 
@@ -120,16 +130,13 @@ def restored(saved: SplitState, fresh: SplitState, members: dict[str, Member]) -
     saved = SplitState(saved.shared or fresh.shared, {key: own or fresh.own[key] for key, own in saved.own.items()})
     if problem := state_difference(saved, fresh, members):
         raise ValueError(f"This state dict belongs to another model or rule: {problem}.")
-    return SplitState(
-        copied(saved.shared, fresh.shared), {key: copied(own, fresh.own[key]) for key, own in saved.own.items()}
-    )
+    own = {key: _copy_like(entries, fresh.own[key]) for key, entries in saved.own.items()}
+    return SplitState(_copy_like(saved.shared, fresh.shared), own)
 
 
-def unaliased(parts: SplitState, live: Iterable[Tensor]) -> SplitState:
-    """Copy state that is a view of a parameter or gradient. A rule may keep those, but the loop overwrites them."""
-    storages = {local(tensor).untyped_storage()._cdata for tensor in live}
+def clone_tensors_(parts: SplitState) -> None:
+    """Give each entry memory of its own. A rule's `init` may return a parameter, a constant or one tensor twice."""
     for entries in (parts.shared, *parts.own.values()):
         for name, value in entries.items():
-            if isinstance(value, Tensor) and local(value).untyped_storage()._cdata in storages:
-                entries[name] = value.clone()
-    return parts
+            if isinstance(value, Tensor):
+                entries[name] = value.detach().clone()

@@ -47,6 +47,11 @@ class StepSizes:
                 [self._cells[place] for place in tensors], [each.view(()) for each in tensors.values()]
             )
 
+    def on_host(self) -> list[float | None]:
+        """The table's cells, row by row, with None for each that only the device knows."""
+        is_readable = None in self._written and _cuda_graph.may_read(self.table.device)
+        return self._cells.tolist() if is_readable else self._written
+
 
 def _check_capturable(groups: Sequence[Mapping[str, Any]], device: torch.device) -> None:
     for group in groups:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchlopt._precision import widen
 from torchlopt._tree import Tree, tree_map
+from torchlopt.transform.pieces import InPlaceUpdate
 
 Arguments = ParamSpec("Arguments")
 
@@ -32,6 +33,9 @@ class Transform:
             `weight_decay` are trees of floats, shaped like `params`. It returns NotImplemented, with
             nothing changed, for tensors that `update` must handle.
     """
+
+    # A built-in transform's `update` in multi-tensor operations, for `TransformOptimizer`.
+    _update_: InPlaceUpdate | None = None
 
     def __init__(
         self,
@@ -72,6 +76,12 @@ def picklable(factory: Callable[Arguments, Transform]) -> Callable[Arguments, Tr
         return transform
 
     return build
+
+
+def in_place_too(transform: Transform, update_: InPlaceUpdate | None) -> Transform:
+    """Give a built-in transform its multi-tensor form."""
+    transform._update_ = update_
+    return transform
 
 
 def check_transform(name: str, value: Any) -> None:

@@ -1,6 +1,7 @@
 """SGD and Adam. Their updates are already negated and scaled."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torchlopt._checks import check_decay, check_not_negative
 from torchlopt._precision import wide_zeros_like, widen
 from torchlopt._tree import Tree, tree_map
 from torchlopt.linalg import safe_sqrt
-from torchlopt.transform.base import Transform, picklable
+from torchlopt.transform.base import Transform, in_place_too, picklable
+from torchlopt.transform.pieces import Piece
 
 
 @picklable
@@ -42,7 +44,14 @@ def sgd(learning_rate: float, momentum: float | None = None, nesterov: bool = Fa
                 direction = tree_map(lambda g, t: g + momentum * t, grads, trace)
         return tree_map(lambda d: -learning_rate * d, direction), state
 
-    return Transform(init, update, name="sgd")
+    def update_(pieces: Iterable[Piece], state: Tree, params: Tree) -> Iterator[Piece]:
+        for piece in pieces:
+            if momentum:
+                add_momentum_(piece, state["trace"], momentum, nesterov)
+            piece.scale_(-learning_rate)
+            yield piece
+
+    return in_place_too(Transform(init, update, name="sgd"), update_)
 
 
 @picklable
@@ -88,7 +97,39 @@ def adam(
         nu = tree_map(lambda g, n: b2 * n + (1 - b2) * g.square(), grads, state["nu"])
         return tree_map(step, count, mu, nu), {"count": count, "mu": mu, "nu": nu}
 
-    return Transform(init, update, name="adam")
+    def step_piece_(piece: Piece, state: Tree) -> None:
+        layout, dtype, grads = piece.layout, piece.layout.working_dtype, piece.widened()
+        mu, nu = layout.select(state["mu"]), layout.select(state["nu"])
+        torch._foreach_lerp_(mu, grads, 1 - b1)
+        torch._foreach_mul_(nu, b2)
+        torch._foreach_addcmul_(nu, grads, grads, 1 - b2)
+        count = layout.column(torch.stack([state["count"][key] for key in layout.keys]) + 1)
+        root = piece.assign(nu).div_(share_seen(b2, count, dtype))
+        if eps_root:
+            root.add_(eps_root)
+        root.sqrt_().add_(max(eps, torch.finfo(dtype).tiny ** 0.5))
+        torch.div(-learning_rate / share_seen(b1, count, dtype), root, out=root)
+        torch._foreach_mul_(piece.tensors, mu)
+
+    def update_(pieces: Iterable[Piece], state: Tree, params: Tree) -> Iterator[Piece]:
+        for piece in pieces:
+            step_piece_(piece, state)
+            yield piece
+        torch._foreach_add_(list(state["count"].values()), 1)
+
+    return in_place_too(Transform(init, update, name="adam"), update_)
+
+
+def add_momentum_(piece: Piece, traces: Tree, decay: float, nesterov: bool) -> None:
+    """Add the piece's updates to their decaying sums, and make it the direction that those give."""
+    own = piece.layout.select(traces)
+    torch._foreach_mul_(own, decay)
+    torch._foreach_add_(own, piece.widened())
+    if nesterov:
+        piece.scratch()
+        torch._foreach_add_(piece.tensors, own, alpha=decay)
+    else:
+        piece.assign(own)
 
 
 def share_seen(decay: float, count: Tensor, dtype: torch.dtype) -> Tensor:

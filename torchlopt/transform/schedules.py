@@ -1,7 +1,7 @@
 """Schedules: functions from the number of steps taken, as a tensor, to a value."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeAlias
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from torchlopt._checks import check_count, check_finite
 from torchlopt._precision import widen
 from torchlopt._tree import Tree, tree_leaves, tree_map
-from torchlopt.transform.base import Transform, picklable
+from torchlopt.transform.base import Transform, in_place_too, picklable
+from torchlopt.transform.pieces import Piece
 
 Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
 
@@ -20,6 +21,18 @@ def new_counter(params: Tree, dtype: torch.dtype = torch.int64) -> Tensor:
     """A zero on the parameters' device."""
     leaves = tree_leaves(params)
     return torch.zeros((), dtype=dtype, device=leaves[0].device if leaves else None)
+
+
+def scalar_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for a few numbers that steer a step. Not every device has float64."""
+    return torch.float64 if device.type == "cpu" else torch.float32
+
+
+def as_scalar(value: Tensor | float, device: torch.device) -> Tensor:
+    """One number as a tensor on `device`. A Python number travels as a kernel's argument, so nothing waits."""
+    if isinstance(value, Tensor):
+        return value.to(device, scalar_dtype(device))
+    return torch.full((), value, dtype=scalar_dtype(device), device=device)
 
 
 @picklable
@@ -32,10 +45,18 @@ def scale_by_schedule(step_size_fn: Schedule) -> Transform:
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         updates = tree_map(widen, updates)
-        factor = torch.as_tensor(step_size_fn(state["count"]), dtype=torch.float64, device=state["count"].device)
+        factor = as_scalar(step_size_fn(state["count"]), state["count"].device)
         return tree_map(lambda u: u * factor.to(u), updates), {"count": state["count"] + 1}
 
-    return Transform(lambda params: {"count": new_counter(params)}, update, name="scale_by_schedule")
+    def update_(pieces: Iterable[Piece], state: Tree, params: Tree) -> Iterator[Piece]:
+        factor = as_scalar(step_size_fn(state["count"]), state["count"].device)
+        for piece in pieces:
+            piece.scale_(factor)
+            yield piece
+        state["count"].add_(1)
+
+    transform = Transform(lambda params: {"count": new_counter(params)}, update, name="scale_by_schedule")
+    return in_place_too(transform, update_)
 
 
 def linear_schedule(init_value: float, end_value: float, transition_steps: int) -> Schedule:
@@ -58,7 +79,8 @@ def warmup_cosine_decay_schedule(
 
 
 def _linear(start: float, end: float, steps: int, count: Tensor) -> Tensor:
-    return start + (end - start) * (torch.as_tensor(count).double() / steps).clamp(0, 1)
+    count = torch.as_tensor(count)
+    return start + (end - start) * (as_scalar(count, count.device) / steps).clamp(0, 1)
 
 
 def _warmup_cosine(start: float, peak: float, warmup: int, total: int, end: float, count: Tensor) -> Tensor:
