@@ -59,8 +59,12 @@ class Helm(TensorwiseRule):
             "output/b": constant(0.0, (OUTPUTS,)),
         }
 
-    def _kernel(self, backend: Backend) -> type[Kernel] | None:
-        return {"cpu": CPUHelm, "torch": TorchHelm}.get(backend)
+    def _kernel(self, backend: Backend) -> type[Kernel]:
+        if backend == "triton":
+            from torchlopt.learned.rules.helm.cuda.kernel import TritonHelm
+
+            return TritonHelm
+        return CPUHelm if backend == "cpu" else TorchHelm
 
     def _sharded_axis(self, name: str, state: State, shape: torch.Size, axis: int) -> int | None:
         return shards.sharded_axis(name, state, shape, axis)

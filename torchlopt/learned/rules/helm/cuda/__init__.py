@@ -1,0 +1,1 @@
+"""Helm in Triton."""
