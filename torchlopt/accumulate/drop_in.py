@@ -1,22 +1,38 @@
 """`torchlopt.MultiSteps`: gradient accumulation around any `torch.optim.Optimizer`."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchlopt._checks import check_count, check_not_negative
+from torchlopt import _cuda_graph
+from torchlopt._checks import check_count
 from torchlopt._distributed import Ranks, check_group, is_sharded, ranks_of
-from torchlopt._precision import check_supported, is_supported, no_autocast, widen
-from torchlopt.accumulate import saving
+from torchlopt._precision import check_supported, is_supported, no_autocast
+from torchlopt.accumulate import callers, saving, screening
 from torchlopt.accumulate.averages import check_accumulator_dtype
-from torchlopt.accumulate.skip import SkipRule, verdict_of
-from torchlopt.accumulate.window import Window
-from torchlopt.optim.base import loss_for_step, only_asks_for_state, run_closure, scalar_loss
+from torchlopt.accumulate.buffers import Number
+from torchlopt.accumulate.graphs import WHOLE_WINDOWS
+from torchlopt.accumulate.inner import FollowsWindows
+from torchlopt.accumulate.skip import SkipRule
+from torchlopt.accumulate.window import GradientWindow, on_host
+from torchlopt.optim.base import loss_for_step, observe, only_asks_for_state, run_closure
 from torchlopt.optim.groups import members_of
+from torchlopt.optim.resume import Aliases
+from torchlopt.transform.pieces import readable_as
+from torchlopt.transform.schedules import as_scalar
+
+_BAD_WEIGHT = (
+    "MultiSteps got a weight= on the device that was negative or not finite, and took it as 0, or a window whose "
+    "weights were all 0, and stepped on a gradient of 0. To have these refused and passed over, pass Python numbers."
+)
+_UNEQUAL_RANKS = (
+    "The ranks differ in weight= or in their GradScaler's scale, but a micro-batch's gradients were averaged already, "
+    "with equal shares. Run every micro-batch under DistributedDataParallel's no_sync(), or give all ranks the same "
+    "weight."
+)
 
 
 class MultiSteps(torch.optim.Optimizer):
@@ -34,9 +50,6 @@ class MultiSteps(torch.optim.Optimizer):
         multi_device: Average each window over the processes of `torch.distributed`. By default, if there are several.
         process_group: Those processes, if not all.
     """
-
-    # A GradScaler then calls step() on overflow too, so that has_updated is right and the ranks stay in step.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -60,31 +73,60 @@ class MultiSteps(torch.optim.Optimizer):
         self._every_k, self._skip_rule = every_k_schedule, should_skip_update_fn
         self._ranks = functools.partial(ranks_of, multi_device, process_group)
         # Lightning calls our methods on a proxy, where an assignment would be lost: mutate, never rebind.
-        self._window = Window(use_grad_mean, accumulator_dtype)
-        self._observed: dict[str, Tensor] = {}
+        self._window = GradientWindow(use_grad_mean, accumulator_dtype)
+        self._observed: dict[str, Any] = {}
         self._k()
-        self._tell_inner("_start_windows", self._ranks)
         # This gives the hooks' tables, where the base constructor would make groups of its own.
-        super().__setstate__({})
+        self.__setstate__({})
+        if self._follower is not None:
+            self._follower._start_windows(self._ranks)
 
-    param_groups = property(lambda self: self.inner_opt.param_groups, doc="The inner optimizer's.")
     defaults = property(lambda self: self.inner_opt.defaults, doc="The inner optimizer's.")
-    state = property(lambda self: self.inner_opt.state, doc="The inner optimizer's.")
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """The inner optimizer's."""
+        if not callers.is_unflattening_checkpoint():
+            return self.inner_opt.param_groups
+        # It keeps only the keys that it finds here and in `state`, which it then reads once for each parameter.
+        groups, self._keys["state"] = saving.saved_keys(self.inner_opt, self._window)
+        return groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        """The inner optimizer's."""
+        return self._keys["state"] if callers.is_unflattening_checkpoint() else self.inner_opt.state
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # A GradScaler then calls step() on overflow too, so that has_updated is right and the ranks stay in step.
+        # Lightning would take it to mean that the gradients cannot be unscaled beforehand, and refuse to clip.
+        return callers.is_grad_scaler()
 
     @property
     def has_updated(self) -> bool:
         """Whether the last call of `step` or `flush` stepped the inner optimizer."""
+        if not self._window.counters["has_updated"]:
+            self._window.catch_up_on_replays()
         return self._window.counters["has_updated"]
 
     @property
     def mini_step(self) -> int:
         """The micro-batches in the open window."""
+        self._window.catch_up()
         return self._window.counters["mini_step"]
 
     @property
     def gradient_step(self) -> int:
         """The steps that the inner optimizer has taken."""
+        self._window.catch_up_on_replays()
         return self._window.counters["gradient_step"]
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many micro-batches this object has skipped, by its rule or for a GradScaler's overflow."""
+        self._window.catch_up()
+        return self._window.skipped
 
     @property
     def skip_state(self) -> Any:
@@ -101,7 +143,7 @@ class MultiSteps(torch.optim.Optimizer):
 
     def observe_loss(self, loss: Tensor | float) -> None:
         """Hand over the next micro-batch's loss."""
-        self._observed["loss"] = scalar_loss(loss)
+        observe(self._observed, loss)
 
     def step(
         self,
@@ -125,15 +167,18 @@ class MultiSteps(torch.optim.Optimizer):
     @torch.no_grad()
     def flush(self) -> None:
         """Step on what the open window holds, as at the end of an epoch. An empty window does nothing."""
+        mini_step, params = self.mini_step, self._params()
         self._window.counters["has_updated"] = False
-        if self.mini_step:
-            self._emit()
+        if mini_step:
+            self._check_capture(params)
+            self._emit(params)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with the open window added to its entries and groups."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
-        saved = saving.with_window(self.inner_opt, self._window, self._ranks())
+        self._bad_weight.catch_up()
+        saved = self._aliases().hand_out(saving.with_window(self.inner_opt, self._window, self._ranks()))
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
         return saved
@@ -143,7 +188,7 @@ class MultiSteps(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        saving.load(self.inner_opt, self._window, self._ranks(), state_dict)
+        saving.load(self.inner_opt, self._window, self._ranks(), self._aliases(), state_dict)
         self._observed.clear()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
@@ -152,13 +197,18 @@ class MultiSteps(torch.optim.Optimizer):
         names = ("inner_opt", "_every_k", "_skip_rule", "_ranks", "_window", "_observed")
         return {name: getattr(self, name) for name in names}
 
-    def _params(self) -> list[Tensor]:
-        return list(dict.fromkeys(param for group in self.param_groups for param in group["params"]))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._follower = self.inner_opt if isinstance(self.inner_opt, FollowsWindows) else None
+        self._bad_weight, self._unequal_ranks = map(screening.LateWarning, (_BAD_WEIGHT, _UNEQUAL_RANKS))
+        self._own_aliases = Aliases()
+        self._keys: dict[str, Any] = {}
 
-    def _tell_inner(self, method: str, *arguments: Any) -> None:
-        """KFAC keeps a window of curvature beside ours."""
-        if hasattr(self.inner_opt, method):
-            getattr(self.inner_opt, method)(*arguments)
+    def _aliases(self) -> Aliases:
+        return getattr(self.inner_opt, "_aliases", self._own_aliases)
+
+    def _params(self) -> list[Tensor]:
+        return list(dict.fromkeys(param for group in self.inner_opt.param_groups for param in group["params"]))
 
     def _k(self) -> int:
         k = self._every_k(self.gradient_step) if callable(self._every_k) else self._every_k
@@ -166,80 +216,128 @@ class MultiSteps(torch.optim.Optimizer):
         check_count(f"every_k_schedule({self.gradient_step})" if callable(self._every_k) else "every_k_schedule", k)
         return int(k)
 
-    @torch._disable_dynamo
-    @torch.no_grad()
-    def _micro_step(self, loss: Tensor | None, weight: Tensor | float | None) -> None:
-        params, ranks, k = self._params(), self._ranks(), self._k()
-        grads = {param: param.grad for param in params if param.grad is not None}
+    def _gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
+        grads = {param: grad for param in params if (grad := param.grad) is not None}
         if not all(map(is_supported, grads.values())):
-            for member in members_of(self.param_groups).values():
+            for member in members_of(self.inner_opt.param_groups).values():
                 if member.param in grads:
                     check_supported(grads[member.param], f"The gradient of {member.label}")
-        size = 1.0 if weight is None else weight.item() if isinstance(weight, Tensor) else weight
-        check_not_negative("weight", size)
+        return {param: readable_as(grad, param) for param, grad in grads.items()}
+
+    def _check_capture(self, params: list[Tensor]) -> None:
+        """Refuse what only the host can decide, since a replay runs no Python."""
+        device, window = params[0].device, self._window
+        if not _cuda_graph.is_capturing(device):
+            return
+        refuse = functools.partial(_cuda_graph.refuse_capture, device)
+        outside = "Capture the forward and backward passes alone, and call step() outside the graph."
+        if self._skip_rule is not None or hasattr(self, "found_inf"):
+            refuse("a skip rule or a GradScaler moves the end of a window, which only the host can do", outside)
+        if callable(self._every_k):
+            refuse("k follows a schedule, and a graph has one length", "Pass a number for k.")
+        if self._ranks().size > 1:
+            refuse("the ranks compare their windows on the host", "If DDP averages already, pass multi_device=False.")
+        if self._follower is not None:
+            refuse(f"{type(self.inner_opt).__name__} keeps its share of the window on the host", outside)
+        if any(param.device != device for param in params):
+            refuse("its parameters lie on several devices", "Give each device an optimizer of its own.")
+        if window.counters["mini_step"] and not window.on_device.is_open_in_graph:
+            refuse("its window began outside the graph", WHOLE_WINDOWS)
+
+    @torch._disable_dynamo
+    @torch.no_grad()
+    def _micro_step(self, loss: Tensor | None, given_weight: Number | None) -> None:
+        window, params, ranks = self._window, self._params(), self._ranks()
+        self._check_capture(params)
+        window.catch_up_on_replays()
+        device, k, grads = params[0].device, self._k(), self._gradients(params)
+        weight = screening.checked_weight(given_weight, device, self._follower is not None, self._bad_weight)
         if grads and only_asks_for_state(self.inner_opt, grads.values()):
             self.inner_opt.step()
             return
-        self._window.counters["has_updated"] = False
+        loss_number = self._loss_number(loss, device)
+        window.counters["has_updated"] = False
         self._observed.clear()
         if not grads and ranks.size == 1:
             return
-        with no_autocast(params[0].device):
-            if not self._accepts(grads if size else {}, size, weight is not None, ranks):
-                self._tell_inner("_end_micro_batch", 0.0)
-                return
-            value = float(loss) if loss is not None and hasattr(self.inner_opt, "observe_loss") else None
-            if any(map(is_sharded, params)):
-                # The shards of one gradient need one weight, and a distributed checkpoint keeps one rank's numbers.
-                size, mean_loss = ranks.mean([size, value or 0.0], params[0].device)
-                value = None if value is None else mean_loss
-            self._window.add(grads, size, value)
-            self._tell_inner("_end_micro_batch", size)
-        if self.mini_step >= k:
-            self._emit()
+        window.begin_micro_batch(device)
+        with no_autocast(device):
+            grads, skips = self._screen(grads, weight, given_weight is not None, ranks, device)
+            if skips is True:
+                weight = 0.0
+                window.count_skips(1)
+            else:
+                if ranks.size > 1 and any(map(is_sharded, params)):
+                    weight, loss_number = _mean_over_ranks(ranks, device, weight, loss_number)
+                window.add(grads, weight, loss_number, None if skips is False else skips)
+            if self._follower is not None:
+                self._follower._end_micro_batch(on_host(weight))
+        # A window with verdicts on the device waits for them only once it may be full.
+        if window.counters["mini_step"] >= k and self.mini_step >= k:
+            self._emit(params)
 
-    def _accepts(self, grads: dict[Tensor, Tensor], size: float, is_weighted: bool, ranks: Ranks) -> bool:
-        """Unscale the gradients, and agree with the other ranks on whether they count."""
-        scale, device = getattr(self, "grad_scale", None), self._params()[0].device
-        fingerprint = 0.0
-        if ranks.size > 1 and grads and (is_weighted or scale is not None):
-            sharded = any(map(is_sharded, grads))
-            fingerprint = 1.0 if sharded else float(torch.stack([widen(grad).norm() for grad in grads.values()]).sum())
-        if scale is not None and grads:
-            torch._foreach_div_(list(grads.values()), float(scale))
-        skips = bool(grads) and bool(getattr(self, "found_inf", 0))
-        if self._skip_rule is not None and grads:
-            step = torch.tensor(self.gradient_step, dtype=torch.int32, device=device)
-            verdict, self._window.report = verdict_of(self._skip_rule, list(grads.values()), step, list(grads))
-            skips |= bool(verdict)
-        if ranks.size == 1:
-            return not skips
-        factor = size / (1.0 if scale is None else float(scale))
-        verdicts, factors, fingerprints = ranks.table([skips, factor, fingerprint], device).T
-        if fingerprint and (fingerprints == fingerprint).all() and (factors != factor).any():
-            warnings.warn(
-                "The ranks differ in weight= or in their GradScaler's scale, but this micro-batch's gradients were "
-                "averaged already, with equal shares. Run every micro-batch under DistributedDataParallel's no_sync(), "
-                "or give all ranks the same weight.",
-                stacklevel=2,
-            )
-        return not verdicts.any()
+    def _loss_number(self, loss: Tensor | None, device: torch.device) -> Number | None:
+        if loss is None or not hasattr(self.inner_opt, "observe_loss"):
+            return None
+        if loss.device != device:
+            _cuda_graph.refuse_capture(device, "the loss is on the host", "Pass the loss as the tensor that it was.")
+        return float(loss) if _cuda_graph.may_read(loss.device) else as_scalar(loss, device)
 
-    def _emit(self) -> None:
-        window, params = self._window, self._params()
+    def _screen(
+        self, grads: dict[Tensor, Tensor], weight: Number, is_weighted: bool, ranks: Ranks, device: torch.device
+    ) -> tuple[dict[Tensor, Tensor], Tensor | bool]:
+        """The unscaled gradients, and whether any rank skips them."""
+        window, scale, found_inf = self._window, getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        skips: Any = False
+        fingerprint: Number = 0.0
+        if grads and (isinstance(weight, Tensor) or weight):
+            if ranks.size > 1 and (is_weighted or scale is not None):
+                fingerprint = screening.fingerprint_of(grads)
+            if scale is not None:
+                grads = screening.unscaled(grads, scale)
+            if found_inf is not None:
+                skips = as_scalar(found_inf, device).reshape(()) != 0
+            if self._skip_rule is not None:
+                step = window.gradient_step(device).clone()
+                verdict, window.report = screening.rules_verdict(self._skip_rule, grads, step, window.buffers)
+                skips = screening.whole_verdict(verdict).to(device) | skips
+            if isinstance(weight, Tensor) and isinstance(skips, Tensor):
+                # The mean loss of no items is NaN, and is no reason to skip.
+                skips = skips & (weight > 0)
+        if ranks.size > 1:
+            factor = weight if scale is None else weight / as_scalar(scale, device).reshape(())
+            anywhere = screening.agree(ranks, device, skips, factor, fingerprint, self._unequal_ranks)
+            skips = anywhere if self._skip_rule is not None or found_inf is not None else False
+        return grads, bool(skips) if self._follower is not None or _cuda_graph.may_read(device) else skips
+
+    def _emit(self, params: list[Tensor]) -> None:
+        window = self._window
         totals = window.join_ranks(self._ranks(), params)
+        if isinstance(totals.weight, Tensor):
+            self._bad_weight.give_if(totals.weight == 0)
         own = [param.grad for param in params]
         try:
-            if totals.weight:
+            if isinstance(totals.weight, Tensor) or totals.weight:
+                grads = window.buffers.as_gradients(window.present)
                 for param in params:
-                    param.grad = window.gradient(param)
-                if totals.loss is not None:
-                    self._tell_inner("observe_loss", totals.loss)
-                self._tell_inner("_close_window", totals.factor)
+                    param.grad = grads.get(param)
+                if totals.loss is not None and hasattr(self.inner_opt, "observe_loss"):
+                    self.inner_opt.observe_loss(totals.loss)
+                if self._follower is not None:
+                    self._follower._close_window(on_host(totals.factor))
                 self.inner_opt.step()
-                window.counters.update(has_updated=True, gradient_step=self.gradient_step + 1)
+                window.count_step(params[0].device)
         finally:
             for param, grad in zip(params, own, strict=True):
                 param.grad = grad
         window.clear()
-        self._tell_inner("_clear_window")
+        if self._follower is not None:
+            self._follower._clear_window()
+
+
+def _mean_over_ranks(ranks: Ranks, device: torch.device, weight: Number, loss: Number | None) -> tuple[Number, Any]:
+    """The shards of one gradient need one weight, and a distributed checkpoint keeps one rank's numbers."""
+    ranks.sum_([both := torch.stack([as_scalar(each, device) for each in (weight, 0.0 if loss is None else loss)])])
+    both /= ranks.size
+    mean_weight, mean_loss = both.tolist() if _cuda_graph.may_read(device) else both.unbind()
+    return mean_weight, None if loss is None else mean_loss

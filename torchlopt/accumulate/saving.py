@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from torchlopt._distributed import Ranks, is_sharded
-from torchlopt.accumulate.window import Window
+from torchlopt.accumulate.inner import FollowsWindows
+from torchlopt.accumulate.window import GradientWindow
+from torchlopt.optim.base import VersionedOptimizer
 from torchlopt.optim.groups import Member, check_group_sizes, check_is_state_dict, check_version, members_of
+from torchlopt.optim.resume import Aliases, refill, refill_settings, warn_of_stale_graph
 from torchlopt.optim.state import Entries, SplitState, restored
 
 FORMAT_VERSION = 1
 _KEY, _PREFIX = "multi_steps", "multi_steps/"
 
 
-def with_window(inner: torch.optim.Optimizer, window: Window, ranks: Ranks) -> dict[str, Any]:
+def with_window(inner: torch.optim.Optimizer, window: GradientWindow, ranks: Ranks) -> dict[str, Any]:
     """`inner.state_dict()`, with `window` added."""
     saved, members = inner.state_dict(), members_of(inner.param_groups)
     parts, numbers = _entries(inner, window, members), _saved_numbers(saved, inner)
@@ -31,8 +34,22 @@ def with_window(inner: torch.optim.Optimizer, window: Window, ranks: Ranks) -> d
     return {**saved, "state": state, "param_groups": [{**group, _KEY: header} for group in saved["param_groups"]]}
 
 
+def saved_keys(inner: torch.optim.Optimizer, window: GradientWindow) -> tuple[list[Entries], dict[Tensor, list[str]]]:
+    """The groups, and the names of each parameter's state, with the keys that `with_window` adds."""
+    members = members_of(inner.param_groups)
+    own = _entries(inner, window, members).own
+    names = {
+        member.param: [*inner.state.get(member.param, ()), *(_PREFIX + name for name in own.get(key, ()))]
+        for key, member in members.items()
+    }
+    return [{**group, _KEY: None} for group in inner.param_groups], names
+
+
+@torch.inference_mode(False)
 @torch.no_grad()
-def load(inner: torch.optim.Optimizer, window: Window, ranks: Ranks, saved: dict[str, Any]) -> None:
+def load(
+    inner: torch.optim.Optimizer, window: GradientWindow, ranks: Ranks, aliases: Aliases, saved: dict[str, Any]
+) -> None:
     """Undo `with_window`. Everything is checked before anything changes."""
     header, members = _checked_header(saved, inner), members_of(inner.param_groups)
     numbers = _saved_numbers(saved, inner)
@@ -41,32 +58,53 @@ def load(inner: torch.optim.Optimizer, window: Window, ranks: Ranks, saved: dict
     shared = {name: header[name] for name in fresh.shared if name in header}
     parts = restored(SplitState(shared, {key: own[key] for key in fresh.own}), fresh, members)
     _check_owner(header, ranks, members)
+    if parts.shared["weight"] and not parts.own:
+        raise ValueError("This state dict is damaged: it has an open window, and none of that window's gradients.")
     inner_state = {number: rest for number, entries in saved["state"].items() if (rest := _part(entries, False))}
     groups = [{name: value for name, value in group.items() if name != _KEY} for group in saved["param_groups"]]
-    # torch.optim's optimizers keep the tensors that they are given.
-    copies = {number: {name: _cloned(value) for name, value in rest.items()} for number, rest in inner_state.items()}
-    inner.load_state_dict({**saved, "state": copies, "param_groups": groups})
-    window.counters.update((name, parts.shared[name]) for name in window.counters)
-    window.buffers = {members[key].param: own["gradient"] for key, own in parts.own.items() if own["present"]}
-    window.present = dict.fromkeys(window.buffers)
-    if hasattr(inner, "_load_window"):
+    aliases.separate()
+    if (
+        not _load_in_place(inner, {**saved, "state": inner_state, "param_groups": groups})
+        and window.on_device.is_in_graph
+    ):
+        warn_of_stale_graph()
+    window.load(parts.shared, {members[key].param: own["gradient"] for key, own in parts.own.items() if own["present"]})
+    if isinstance(inner, FollowsWindows):
         inner._load_window(parts)
 
 
-def _entries(inner: Any, window: Window, members: Mapping[str, Member], everything: bool = False) -> SplitState:
-    curvature = inner._saved_window() if hasattr(inner, "_saved_window") else SplitState({}, {})
+def _load_in_place(inner: torch.optim.Optimizer, saved: dict[str, Any]) -> bool:
+    """Load into the tensors that `inner` has. False if a graph would miss something, and `inner` has not said so."""
+    if isinstance(inner, VersionedOptimizer):
+        inner.load_state_dict(saved)
+        return True
+    state, groups = dict(inner.state), [dict(group) for group in inner.param_groups]
+    # torch.optim's optimizers keep the tensors that they are given.
+    copies = {number: {name: _cloned(value) for name, value in own.items()} for number, own in saved["state"].items()}
+    inner.load_state_dict({**saved, "state": copies})
+    are_kept = [refill_settings(groups, inner.param_groups, inner.defaults)]
+    for param, entries in state.items():
+        if (loaded := inner.state.get(param)) is not None and loaded is not entries:
+            inner.state[param] = kept = dict(entries)
+            are_kept.append(refill(kept, loaded))
+        else:
+            are_kept.append(not entries)
+    return all(are_kept)
+
+
+def _entries(inner: Any, window: GradientWindow, members: Mapping[str, Member], everything: bool = False) -> SplitState:
+    counters, buffers = window.saved_counters(), window.buffers
+    followed = inner._saved_window() if isinstance(inner, FollowsWindows) else SplitState({}, {})
     own = {
         key: {
-            "gradient": window.buffers[param]
-            if param in window.buffers and not everything
-            else window.zeros_for(param),
+            "gradient": buffers[param] if param in buffers and not everything else buffers.zeros_for(param),
             "present": param in window.present,
-            **curvature.own.get(key, {}),
+            **followed.own.get(key, {}),
         }
         for key, (param, *_) in members.items()
         if everything or param.requires_grad or param in window.present
     }
-    return SplitState(window.counters | curvature.shared, own)
+    return SplitState(counters | followed.shared, own)
 
 
 def _saved_numbers(saved: Mapping[str, Any], inner: torch.optim.Optimizer) -> dict[Tensor, Any]:

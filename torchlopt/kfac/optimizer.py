@@ -344,7 +344,7 @@ class KFAC(VersionedOptimizer):
         if self._wrapper:
             self._wrapper["window"] = WindowSums()
 
-    # MultiSteps calls the rest.
+    # The rest is `accumulate.inner.FollowsWindows`, which MultiSteps calls.
 
     def _start_windows(self, ranks: Callable[[], Ranks]) -> None:
         if self._settings._adapts:
