@@ -1,12 +1,8 @@
 """Every build of the fused step, against the plain rule in float64."""
 
+# ruff: noqa: F811
 import ctypes
-import importlib.util
-import os
-import subprocess
-import sys
 import warnings
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -14,13 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchlopt
-from tests.helpers import FUSED_RULES, ROOT, assert_same, randn, random_theta, rule_id, run, seeded, small_model, train
+from tests.helpers import FUSED_RULES, assert_same, randn, random_theta, rule_id, run, seeded, small_model, train
+from tests.learned.builds import TRITON, kernel, tensors  # noqa: F401
 from torchlopt import learned
+from torchlopt._rounding import round_stochastically
 from torchlopt._tree import tree_index, tree_map, tree_stack
-from torchlopt.learned.kernels import loader
-from torchlopt.learned.rules.elementwise import choice
-from torchlopt.learned.rules.elementwise.operands import Operand
-from torchlopt.learned.rules.elementwise.steering import Situation
+from torchlopt.learned.kernels import dispatch, loader
 from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
 
 ADAFAC = FUSED_RULES[1]
@@ -41,29 +36,6 @@ ODD_SHAPES = [
 ]
 # Several tiles along rows, columns and slabs, and a period longer than a tile.
 LARGE_SHAPES = [(70_001,), (35, 8300), (34, 930, 3, 3), (3, 90, 100), (37, 36, 35, 33), (2,) * 12]
-
-
-INTERPRETED = [] if torch.cuda.is_available() else [pytest.mark.slow]
-
-
-class Kernel:
-    def __init__(self, name):
-        self.is_triton = name == "triton"
-        self.device = "cuda" if self.is_triton and torch.cuda.is_available() else "cpu"
-
-
-@pytest.fixture(params=[*loader.instruction_sets(), pytest.param("triton", marks=INTERPRETED)])
-def kernel(request, monkeypatch):
-    """Routes every fused step to one build."""
-    if request.param == "triton":
-        pytest.importorskip("triton", reason="pip install --no-deps triton")
-        from torchlopt.learned.rules.elementwise.cuda.passes import TritonPasses
-
-        monkeypatch.setattr(choice, "backend_for", lambda rule, params: TritonPasses)
-    else:
-        library = loader.open_library(request.param)
-        monkeypatch.setattr(loader, "library", lambda: library)
-    return Kernel(request.param)
 
 
 def fused_run(rule, params, steps=3, gradient=None, **marks):
@@ -93,10 +65,6 @@ def assert_matches_plain(rule, params, atol=3e-6, **options):
     torch.testing.assert_close(state, true_state, rtol=2e-5, atol=1e-5, check_dtype=False, check_device=False)
 
 
-def tensors(shapes, device="cpu", dtype=torch.float32):
-    return [randn(*shape, seed=index).to(device, dtype) for index, shape in enumerate(shapes)]
-
-
 @pytest.mark.parametrize("rule", FUSED_RULES, ids=rule_id)
 def test_kernel_matches_plain_on_odd_shapes(rule, kernel):
     shapes = ODD_SHAPES[::4] + ODD_SHAPES[9:11] if kernel.is_triton else ODD_SHAPES
@@ -116,10 +84,10 @@ def test_kernel_matches_plain_across_tiles(rule, kernel):
 @pytest.mark.parametrize("bugged", [False, True])
 @pytest.mark.parametrize("losses", [[3, 2, 2.5, 1, 40, 0.5, 0.7], [0, 0, 2, 1, 3], [-1, -3, -2, -5, 1]])
 def test_celos_controller_in_the_kernel_matches_plain(losses, bugged, kernel, monkeypatch):
-    if kernel.is_triton:
-        pytest.skip("on a GPU the controller is torch code")
+    if kernel.is_triton and bugged != (losses[0] == 0):
+        pytest.skip("the interpreter is slow, so it takes each list of losses once")
     rule = learned.Celo(lstm_hidden_size=19, step_mult=1.0, use_bugged_loss_features=bugged)
-    transform, params = rule.opt_fn(random_theta(rule)), tensors([(5,), (3, 4)])
+    transform, params = rule.opt_fn(random_theta(rule)), tensors([(5,), (3,)], kernel.device)
     grads = [tree_map(lambda p, n=n: (n * p).sin(), params) for n in range(1, len(losses) + 1)]
     expected = run(transform, tree_map(torch.Tensor.double, params), grads, losses, num_steps=400)
     monkeypatch.setattr(learned.Celo, "_steer", None)
@@ -168,7 +136,7 @@ def test_half_precision_is_read_exactly_and_rounded_once(dtype, kernel):
     narrow, wide = values.clone(), values.float()
     state = transform.step_(grad, transform.init(narrow), narrow, weight_decay=0.01)
     assert_same(state, transform.step_(grad.float(), transform.init(wide), wide, weight_decay=0.01))
-    assert_same(narrow, wide.to(dtype))
+    assert_same(narrow, round_stochastically(wide, dtype, 0))
 
 
 @given(st.lists(st.lists(st.integers(1, 20), max_size=4).map(tuple), min_size=1, max_size=3), st.booleans())
@@ -240,32 +208,6 @@ def test_a_gradient_that_is_not_finite_changes_nothing(bad, kernel):
     assert_same((params, optimizer.state_dict()), before)
 
 
-@pytest.mark.parametrize("shape", [(14, 5), (7, 20), (7, 9, 2), (14,)])
-def test_shards_that_add_up_between_the_passes_equal_the_whole(shape, kernel):
-    theta, features = random_theta(ADAFAC), ADAFAC._features
-    param, grad = tensors([shape, shape], kernel.device)
-    expected = run(ADAFAC.opt_fn(theta), param, [grad])
-    prepared = ADAFAC._prepare(tree_map(lambda x: x.to(kernel.device), theta))
-    steering = ADAFAC._steer(prepared, Situation(torch.zeros((), device=kernel.device), {}, None, {}, {}))
-    with ExitStack() as stack:
-        shards = []
-        for p, g in zip(param.split(shape[0] // 2 + 1), grad.split(shape[0] // 2 + 1), strict=True):
-            operand = Operand(features, 0, p, g, features.init(p, False), 1.0, 0.0)
-            operand.geometry = operand.geometry._replace(whole_x=shape[0])
-            passes = choice.backend_for(ADAFAC, [p])(features, ADAFAC._network_shape, [operand], prepared["decays"])
-            shards.append(stack.enter_context(passes))
-            passes.sum_squares()
-        for step, shared in [
-            (lambda shard: shard.accumulate(True), [shard.sums[: param[0].numel()] for shard in shards]),
-            (lambda shard: shard.apply(*steering[:2]), [shard.moments for shard in shards]),
-        ]:
-            total = sum(shared)
-            for shard, own in zip(shards, shared, strict=True):
-                own.copy_(total)
-                step(shard)
-    torch.testing.assert_close(param, expected, rtol=0, atol=1e-6)
-
-
 def test_state_of_another_shape_is_refused_before_any_write():
     transform, param = ADAFAC.opt_fn(random_theta(ADAFAC)), torch.ones(4, 5)
     with pytest.raises(ValueError, match=r"does not belong to a parameter of shape \(4, 5\)"):
@@ -299,61 +241,12 @@ def test_without_the_library_the_plain_path_runs_and_warns_once(monkeypatch):
     assert_same(models[0].state_dict(), models[1].state_dict())
 
 
-@pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="pip install --no-deps triton")
-class TestTriton:
-    pytestmark = INTERPRETED
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+@pytest.mark.parametrize("kernel", [TRITON], indirect=True)
+def test_triton_checks_itself_and_is_refused_with_a_warning_if_it_differs(kernel, monkeypatch):
+    from torchlopt.learned.rules.elementwise.cuda.passes import TritonPasses
 
-    @pytest.mark.slow
-    @pytest.mark.parametrize("architecture", ["80", "90"])
-    def test_every_program_compiles(self, architecture):
-        command = [sys.executable, "-m", "tests.learned.compile_triton", architecture]
-        result = subprocess.run(
-            command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True
-        )
-        assert result.stdout.endswith("compiled 11\n"), result.stderr
-
-    def test_a_sound_kernel_passes_its_own_check(self):
-        assert choice.checked_triton.__wrapped__(FUSED_RULES[3], self.device) is not None
-
-    def test_a_kernel_that_differs_is_refused_with_a_warning(self, monkeypatch):
-        from torchlopt.learned.rules.elementwise.cuda.passes import TritonPasses
-
-        apply = TritonPasses._apply
-        monkeypatch.setattr(TritonPasses, "_apply", lambda self, nets, gains: apply(self, nets, 1.1 * gains))
-        with pytest.warns(RuntimeWarning, match="plain torch code runs"):
-            assert choice.checked_triton.__wrapped__(FUSED_RULES[0], self.device) is None
-
-    def test_launches_do_not_grow_with_the_tensors_and_nothing_reads_the_device(self, monkeypatch):
-        from torchlopt.learned.guard import Guard
-        from torchlopt.learned.rules.elementwise.cuda import passes as gpu
-
-        launches, rule = [], FUSED_RULES[2]
-
-        class Counted:
-            def __getitem__(self, grid):
-                return lambda *arguments, **constants: launches.append(grid)
-
-        for name in (
-            "check_gradients",
-            "sum_side",
-            "advance_side",
-            "average_side",
-            "accumulate",
-            "join_tiles",
-            "apply",
-        ):
-            monkeypatch.setattr(gpu.programs, name, Counted())
-        transform, counts = rule.opt_fn(random_theta(rule)), []
-        for copies in (1, 10):
-            # On the meta device, any read of a value raises.
-            params = tensors([(3,), (4, 5)] * copies, "meta")
-            state, loss = transform.init(params, num_steps=10), torch.ones((), device="meta")
-            options = {"loss": loss, "guard": Guard(), "backend": gpu.TritonPasses}
-            transform.step_(params, state, params, **options)
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-                transform.step_(params, state, params, **options)
-            views = ("aten::select", "aten::as_strided", "aten::unsqueeze", "aten::to")
-            counts.append(sum(event.cpu_parent is None and event.name not in views for event in profile.events()))
-        assert len(launches) == 4 * 7
-        assert counts[0] == counts[1]
+    rule, device, apply = learned.MLP(hidden_size=2), torch.device(kernel.device), TritonPasses._apply
+    assert dispatch.triton_works.__wrapped__(rule, device)
+    monkeypatch.setattr(TritonPasses, "_apply", lambda self, nets, gains: apply(self, nets, 1.1 * gains))
+    with pytest.warns(RuntimeWarning, match="plain torch code runs"):
+        assert not dispatch.triton_works.__wrapped__(rule, device)

@@ -11,7 +11,7 @@ from tests.meta.problems import lopt_step, regression
 from torchlopt import learned, meta, tasks
 from torchlopt._replay import Replayed
 from torchlopt._tree import tree_index, tree_map
-from torchlopt.learned.kernels import loader
+from torchlopt.learned.rules.elementwise.cpu import CPUPasses
 from torchlopt.meta.unroll.slots import copied, repeated
 
 SGD, ADAFAC = learned.LearnableSGD(0.1), FUSED_RULES[1]
@@ -97,8 +97,8 @@ def test_the_fast_step_equals_the_differentiable_one_across_resets(rule, device)
 
 
 def test_all_particles_go_to_the_kernel_in_one_call(monkeypatch):
-    calls, apply = [], loader.CPUPasses._apply
-    monkeypatch.setattr(loader.CPUPasses, "_apply", lambda self, *a: calls.append(len(self.moments)) or apply(self, *a))
+    calls, apply = [], CPUPasses._apply
+    monkeypatch.setattr(CPUPasses, "_apply", lambda self, *a: calls.append(len(self.moments)) or apply(self, *a))
     meta.evaluate(
         ADAFAC, random_theta(ADAFAC), tasks.single_task_to_family(regression()), seeded(), num_steps=2, num_tasks=5
     )

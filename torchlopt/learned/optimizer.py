@@ -20,7 +20,6 @@ from torchlopt.learned.io.sources import DEFAULT_WEIGHTS
 from torchlopt.learned.kernels.steps import KernelStep, own_state
 from torchlopt.learned.layout import marked_groups
 from torchlopt.learned.rule import Rule, Theta, check_needs, check_theta, rule_name
-from torchlopt.learned.rules.elementwise.fused import FusedStep
 from torchlopt.learned.tensorwise import TensorwiseRule
 from torchlopt.optim.bridge import TransformOptimizer
 from torchlopt.optim.groups import Member, members_of
@@ -206,11 +205,8 @@ class _DropIn(Transform):
 @picklable
 def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
     transform = rule.opt_fn(theta)
-    step_ = (
-        functools.partial(transform.step_, guard=guard) if fused and isinstance(transform.step_, FusedStep) else None
-    )
     init, update = (functools.partial(function, rule, transform) for function in (sharding.init, sharding.update))
-    drop_in = _DropIn(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}", step_=step_)
+    drop_in = _DropIn(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}")
     if isinstance(rule, TensorwiseRule) and rule._has_kernels:
         drop_in.bind_kernel = functools.partial(KernelStep.bind, rule, theta, guard, fused)
     return drop_in

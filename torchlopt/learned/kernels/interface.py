@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -34,6 +34,7 @@ class Binding:
         shards: The ranks among which the rows of the DTensors in `params` are shared out.
         particle_axes: Theta, the tensors and the state all lead with this many axes of independent optimizers.
         over_particles: Maps a function over one such axis.
+        cache: For what depends on theta alone. Later bindings of the same theta may be handed the same dict.
     """
 
     rule: Any
@@ -47,6 +48,7 @@ class Binding:
     shards: Ranks | None = None
     particle_axes: int = 0
     over_particles: Callable[[Any], Any] = lambda function: function
+    cache: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:

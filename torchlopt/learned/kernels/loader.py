@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-_INTERFACE_VERSION = 3
+_INTERFACE_VERSION = 4
 
 
 def instruction_sets() -> list[str]:

@@ -75,6 +75,7 @@ class InPlaceStep:
         over_particles: Callable[[Any], Any] = lambda function: function,
     ) -> None:
         self._rule, self._theta, self._particles = rule, theta, (particle_axes, over_particles)
+        self._cache: dict[Any, Any] = {}
         self._last: tuple[BoundKernel, list[Any]] | None = None
 
     @torch.no_grad()
@@ -108,6 +109,8 @@ class InPlaceStep:
             binding = bound.binding
             binding.step_sizes.update([{"lr": a, "weight_decay": b} for a, b in zip(lrs, decays, strict=True)])
             bound.step(params, grads, None if loss is None else torch.as_tensor(loss))
+        # The caller may have differentiated through this state.
+        torch.autograd.graph.increment_version(bound.state_tensors())
         return {"count": binding.count, "model": dict(binding.model), "tensors": spec.unflatten(tensors)}
 
     def _bound(
@@ -122,6 +125,7 @@ class InPlaceStep:
         # A caller may keep these few numbers, or share them between states.
         model, count = {name: value.clone() for name, value in state["model"].items()}, state["count"].clone()
         binding = Binding(self._rule, self._theta, params, states, model, count, sizes, guard, None, *self._particles)
+        binding.cache = self._cache
         fresh = dispatch.bind(binding, grads, compiled=True, plain=False)
         self._last = None if fresh is None else (fresh, addresses(fresh.state_tensors()))
         return fresh

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from torchlopt import _cuda_graph
 from torchlopt._precision import working_dtype
 from torchlopt.learned.layout import axes_of_state, collapsed, factored_axes
 from torchlopt.learned.rule import Shape
@@ -22,6 +23,8 @@ Accumulators: TypeAlias = dict[str, Tensor]
 TIME_SCALES = (1, 3, 10, 30, 100, 300, 1_000, 3_000, 10_000, 30_000, 100_000)
 # A vector of decays has this length: six momenta and a spare, or three momenta, `v` and three factored moments.
 DECAY_COUNT = 7
+# A parameter's entry of this size is a filler. The squares of 2**47 smaller ones still add up in float32.
+EXTREME = 2.0**40
 
 
 class Kind(IntEnum):
@@ -114,9 +117,18 @@ def ema(average: Tensor, value: Tensor, decays: Tensor) -> Tensor:
     return decays * average + (1 - decays) * value
 
 
-def time_scales(like: Tensor) -> Tensor:
-    """`TIME_SCALES` in the dtype and on the device of `like`."""
-    return torch.tensor(TIME_SCALES, dtype=like.dtype, device=like.device)
+def constants(values: Sequence[float], like: Tensor) -> Tensor:
+    """A vector in the dtype and on the device of `like`. No GPU is waited for, and a CUDA graph can hold it."""
+    if not like.is_cuda:
+        return torch.tensor(values, dtype=like.dtype, device=like.device)
+    vector = torch.empty(len(values), dtype=like.dtype, device=like.device)
+    _cuda_graph.write_(vector, values)
+    return vector
+
+
+def moderate(param: Tensor) -> Tensor:
+    """`param` less entries such as a mask's -inf, which are neither measured nor decayed."""
+    return torch.where(param.abs() < EXTREME, param, 0)
 
 
 def log_clip(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchlopt._checks import check_count, check_decay, check_finite, check_positive
 from torchlopt.learned.rule import Theta, Weight, constant
+from torchlopt.learned.rules.features import moderate
 from torchlopt.learned.tensorwise import Leaf, Marks, State, Stepped, TensorwiseRule
 
 
@@ -59,7 +60,7 @@ class LearnableSGDWD(_FewWeights):
         }
 
     def _step(self, theta: Theta, leaf: Leaf, count: Tensor) -> Stepped:
-        return theta["log_lr"].exp() * leaf.grad + theta["log_wd"].exp() * leaf.param, {}
+        return theta["log_lr"].exp() * leaf.grad + theta["log_wd"].exp() * moderate(leaf.param), {}
 
 
 class _HeavyBall(_FewWeights):

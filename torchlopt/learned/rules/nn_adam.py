@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlopt._checks import check_decay, check_finite, check_positive
 from torchlopt.learned.rule import Theta, Weight, constant
-from torchlopt.learned.rules.features import log_clip, mean_and_variance
+from torchlopt.learned.rules.features import log_clip, mean_and_variance, moderate
 from torchlopt.learned.rules.layers import check_lstm_size, dense, initial_lstm_state, lstm, lstm_weights
 from torchlopt.learned.tensorwise import Leaf, Marks, Run, State, Stepped, TensorwiseRule, stacked
 
@@ -96,7 +96,8 @@ def _adam(leaf: Leaf, values: Tensor) -> tuple[Tensor, State, Tensor]:
     mu = leaf.state["mu"] + rate1 * (g - leaf.state["mu"])
     nu = leaf.state["nu"] + rate2 * (g.square() - leaf.state["nu"])
     flags = [torch.full_like(lr, 1 if g.ndim == rank else -1) for rank in (1, 0)]
-    statistics = torch.cat([*map(mean_and_variance, (g, mu, leaf.param, nu)), torch.stack([g.abs().mean(), *flags])])
+    measured = g, mu, moderate(leaf.param), nu
+    statistics = torch.cat([*map(mean_and_variance, measured), torch.stack([g.abs().mean(), *flags])])
     return lr * (1 + eps) * mu / (eps + (nu + 1e-10).sqrt()), {"mu": mu, "nu": nu}, statistics
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torchlopt._checks import check_count, check_finite
 from torchlopt.learned.rule import Theta, Weight, constant, normal, uniform
+from torchlopt.learned.rules.features import moderate
 from torchlopt.learned.rules.layers import dense
 from torchlopt.learned.tensorwise import Leaf, Marks, State, Stepped, TensorwiseRule
 from torchlopt.linalg import safe_sqrt
@@ -80,7 +81,7 @@ class LinearDx(_History):
         }
 
     def _step(self, theta: Theta, leaf: Leaf, count: Tensor) -> Stepped:
-        grads, params = _pushed(leaf.state["grads"], leaf.grad), _pushed(leaf.state["params"], leaf.param)
+        grads, params = _pushed(leaf.state["grads"], leaf.grad), _pushed(leaf.state["params"], moderate(leaf.param))
         changes = params[..., 1:] - params[..., :-1]
         return grads @ theta["theta_grad"] + changes @ theta["theta_dx"], {"grads": grads, "params": params}
 

@@ -10,7 +10,15 @@ from torch import Tensor
 from torchlopt._checks import check_count, check_decay, check_finite
 from torchlopt.learned.layout import axes_in_jax_order
 from torchlopt.learned.rule import Theta, Weight, cast, normal
-from torchlopt.learned.rules.features import TIME_SCALES, ema, log_clip, mean_and_variance, normaliser, time_scales
+from torchlopt.learned.rules.features import (
+    TIME_SCALES,
+    constants,
+    ema,
+    log_clip,
+    mean_and_variance,
+    moderate,
+    normaliser,
+)
 from torchlopt.learned.rules.layers import (
     check_lstm_size,
     check_network_size,
@@ -105,7 +113,7 @@ class RNNMLP(TensorwiseRule):
 
         inputs = stacked([_lstm_inputs(leaf, run.state["from_lstm"], loss_scores) for leaf in leaves], run.loss)
         outputs, lstm_states = lstm(theta, inputs, stacked([leaf.state["lstm"] for leaf in leaves], run.loss))
-        time = torch.sin(run.steps_taken / (math.pi * time_scales(run.loss)))
+        time = torch.sin(run.steps_taken / (math.pi * constants(TIME_SCALES, run.loss)))
         context = torch.cat([time, torch.full_like(time[:1], math.log(len(leaves)) - 1)])
         stepped = []
         for leaf, message, state in zip(leaves, dense(theta, _TO_MLP, outputs), lstm_states, strict=True):
@@ -118,12 +126,12 @@ class RNNMLP(TensorwiseRule):
 
     def _accumulated(self, leaf: Leaf, limit: Tensor) -> Leaf:
         g = torch.minimum(torch.maximum(leaf.grad, -limit), limit)
-        decays = torch.tensor(self.decays, dtype=g.dtype, device=g.device)
+        decays = constants(self.decays, g)
         moments = {
             "momentum": ema(leaf.state["momentum"], g, decays),
             "rms": ema(leaf.state["rms"], g.square(), decays),
         }
-        return Leaf(g, leaf.param, leaf.state | moments)
+        return Leaf(g, moderate(leaf.param), leaf.state | moments)
 
     def _run_mlp(self, theta: Theta, leaf: Leaf, context: Tensor, message: Tensor) -> tuple[Tensor, Tensor]:
         p, m, v = leaf.param, leaf.state["momentum"], leaf.state["rms"]

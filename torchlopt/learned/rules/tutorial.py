@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchlopt._checks import check_decay
 from torchlopt.learned.rule import Theta, Weight
+from torchlopt.learned.rules.features import moderate
 from torchlopt.learned.rules.layers import (
     check_lstm_size,
     check_network_size,
@@ -49,7 +50,7 @@ class PerParamMLP(TensorwiseRule):
 
     def _step(self, theta: Theta, leaf: Leaf, count: Tensor) -> Stepped:
         momentum = self.decay * leaf.state["momentum"] + (1 - self.decay) * leaf.grad
-        inputs = [x.unsqueeze(0) for x in (leaf.param, momentum, leaf.grad)]
+        inputs = [x.unsqueeze(0) for x in (moderate(leaf.param), momentum, leaf.grad)]
         d, a = run_at_each_element(mlp_layers(theta, _LAYER_KEY, 2), inputs, leaf.param.shape)
         return 0.01 * d * torch.exp(0.01 * a), {"momentum": momentum}
 

@@ -10,9 +10,10 @@ constexpr Index kPatternVectors = RowPattern::kCapacity / kLanes;
 template <class Features, bool kNarrow>
 class TileUpdate {
  public:
-  TileUpdate(const Job& job, const Tile& tile, const Network& network, float gain, float exp_mult, Vec* memory)
+  TileUpdate(const Call& call, const Job& job, const Tile& tile, const Network& network, float gain, float exp_mult, Vec* memory)
       : job_(job), tile_(tile), pattern_(job, tile), network_(network), gain_(gain), exp_mult_(exp_mult),
-        lr_(job.shape->lr), weight_decay_(job.shape->weight_decay),
+        lr_(job.shape->step_sizes[0]), weight_decay_(job.shape->step_sizes[1]),
+        steps_taken_(call.counts[job.particle]), keeps_params_(call.keeps_params),
         column_biases_(memory + kPatternVectors * network.width), row_biases_((float*)memory) {}
 
   void run() {
@@ -105,8 +106,8 @@ class TileUpdate {
       const Index at = start + column + v * kLanes;
       const Vec update = -gain_ * outputs[0][v] * exponential(exp_mult_ * outputs[1][v]);
       const Vec param = job_.param.read(at, count(v));
-      if (job_.output) store(job_.output + at, update, count(v));
-      else job_.param.write(at, param + lr_ * (update - weight_decay_ * param), count(v));
+      if (keeps_params_) store((float*)job_.grad.data + at, update, count(v));
+      else job_.param.write(at, param + lr_ * (update - weight_decay_ * moderate(param)), count(v), steps_taken_);
     }
   }
 
@@ -115,6 +116,8 @@ class TileUpdate {
   const RowPattern pattern_;
   const Network network_;
   const float gain_, exp_mult_, lr_, weight_decay_;
+  const Index steps_taken_;
+  const bool keeps_params_;
   Vec* const column_biases_;
   float* const row_biases_;
   RowFactors factors_;
@@ -141,7 +144,7 @@ inline void apply(const Plan& plan, const Networks& networks) {
   run_tasks(call.run_on_team, plan.threads, plan.tiles, kBackwards, [&](Index task, Index thread) {
     const Index number = plan.tiles.job_of(task);
     const Job& job = plan.jobs[number];
-    if (job.shape->lr == 0 && !job.output) return;
+    if (job.shape->step_sizes[0] == 0 && !call.keeps_params) return;
     const float* weights = networks.weights + job.tensor * networks.weights_per_tensor + job.particle * networks.weights_per_particle;
     const float gain = networks.gains[job.tensor * networks.gains_per_tensor + job.particle * networks.gains_per_particle];
     Vec* memory = &scratch.slots[thread * scratch.per_thread].value;
@@ -155,8 +158,8 @@ inline void apply(const Plan& plan, const Networks& networks) {
       const Network network(networks, weights, normalisers, Features::kInputs, memory);
       const Tile tile = job.tile(task - plan.tiles.first[number]);
       Vec* biases = memory + scratch.for_network;
-      if (network.width == kUnits) TileUpdate<Features, true>(job, tile, network, gain, networks.exp_mult, biases).run();
-      else TileUpdate<Features, false>(job, tile, network, gain, networks.exp_mult, biases).run();
+      if (network.width == kUnits) TileUpdate<Features, true>(call, job, tile, network, gain, networks.exp_mult, biases).run();
+      else TileUpdate<Features, false>(call, job, tile, network, gain, networks.exp_mult, biases).run();
     });
   });
 }

@@ -5,7 +5,7 @@
 using Index = std::int64_t;
 
 // Raise it with any change to this file or to helm_call.h, so that a stale build is refused.
-constexpr Index kInterfaceVersion = 3;
+constexpr Index kInterfaceVersion = 4;
 
 enum Storage : Index { kFloat32, kBfloat16, kFloat16 };
 enum FeatureSet : Index { kMomenta, kAdafactor, kVelo };
@@ -22,17 +22,14 @@ constexpr int kMostInputs = 30, kSummarised = 4, kMoments = kMostInputs + 1 + 2 
 // factored axes. Each slice is normalised by itself. An unfactored tensor lies along y alone.
 // The accumulators have one more axis, after slices, for their decays.
 struct TensorArguments {
-  void* param;
-  const void* grad;
   float *momentum, *rms;
   float *over_x, *over_y;  // Second moments averaged over that axis. Unfactored, over_x is whole.
-  float* output;           // If set, the update is written here and the parameter is left alone.
   Storage param_storage, grad_storage;
   Factoring factoring;
   Index slices, outer, x, middle, y, inner;
   Index whole_x, whole_y;  // The same over all shards.
   Index sums_offset;
-  double lr, weight_decay;
+  const double* step_sizes;  // lr, then weight_decay.
 };
 
 using Task = void (*)(void*);
@@ -40,14 +37,16 @@ using RunOnTeam = void (*)(Task, void*, unsigned threads, unsigned flags);
 
 struct Call {
   const TensorArguments* tensors;
+  void* const* addresses;  // Of this step's parameters, and then of their gradients.
   Index tensor_count, particles;
   FeatureSet features;
   Index hidden_size, summarise;  // Without summarise, the last eight moments stay 0.
+  Index keeps_params;            // If set, the update overwrites the gradient and the parameter is left alone.
   const float* decays;
+  const Index* counts;  // Each particle's steps so far.
   double grad_clip, rms_eps, norm_eps;
   float* sums;      // Written by the first pass, read by the second: over x, then over y.
   double* moments;  // Written by the second pass, read by the third.
-  Index threads;
   RunOnTeam run_on_team;  // PyTorch's GOMP_parallel, or null to start threads of our own.
 };
 

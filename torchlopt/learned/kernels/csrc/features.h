@@ -35,7 +35,7 @@ struct MomentaFeatures {
   template <bool kAdvance>
   static INLINE void compute(const Job& job, Index at, int count, const Vec*, Vec* out) {
     out[0] = job.grad.read(at, count);
-    out[1] = job.param.read(at, count);
+    out[1] = moderate(job.param.read(at, count));
     UNROLL for (int k = 0; k < 6; ++k) out[2 + k] = load(job.momentum + k * job.size + at, count);
     UNROLL for (int k = 0; k < 6; ++k) {
       out[2 + k] = moving_average<kAdvance>(out[2 + k], job.momentum + k * job.size + at, out[0], job.decay[k], count);
@@ -54,7 +54,7 @@ struct AdafactorFeatures {
   static INLINE void compute(const Job& job, Index at, int count, const Vec* factors, Vec* out) {
     Vec g = job.grad.read(at, count);
     if (kIsVelo) g = clip(g, job.grad_clip);
-    out[1] = job.param.read(at, count);
+    out[1] = moderate(job.param.read(at, count));
     UNROLL for (int k = 0; k < 3; ++k) out[2 + k] = load(job.momentum + k * job.size + at, count);
     const Vec v = moving_average<kAdvance>(load(job.rms + at, count), job.rms + at, g * g, job.decay[3], count);
     const Vec r = keep(inverse_root(v + job.rms_eps), count);

@@ -44,9 +44,9 @@ struct Side {
 
 struct Job {
   const TensorArguments* shape;
-  Index tensor, particle, size, columns;
+  Index tensor, piece, particle, size, columns;
   Array param, grad;
-  float *momentum, *rms, *output, *sums;
+  float *momentum, *rms, *sums;
   Side over_x, over_y;
   float decay[kDecays], grad_clip, rms_eps;
   Cut slab_cut, row_cut, column_cut;
@@ -77,11 +77,11 @@ struct Plan {
   Call call;
   std::vector<Job> jobs;
   Numbering whole_jobs, strips, tiles;
-  Index threads;
+  Index elements = 0, threads = 1;
   std::unique_ptr<float[]> tables;
 
   explicit Plan(const Call& arguments) : call(arguments) {
-    Index elements = 0, floats = 0;
+    Index floats = 0;
     jobs.reserve(call.tensor_count * call.particles);
     for (Index tensor = 0; tensor < call.tensor_count; ++tensor) {
       for (Index piece = 0; piece < call.particles * call.tensors[tensor].slices; ++piece) {
@@ -93,7 +93,6 @@ struct Plan {
         floats += table_size(job);
       }
     }
-    threads = elements < kWorthThreads ? 1 : call.threads;
     tables.reset(new float[floats]);
     float* free = tables.get();
     for (Job& job : jobs) {
@@ -107,6 +106,14 @@ struct Plan {
     }
   }
 
+  void begin_step(Index most_threads) {
+    threads = elements < kWorthThreads ? 1 : most_threads;
+    for (Job& job : jobs) {
+      job.param = Array(call.addresses[job.tensor], job.shape->param_storage, job.piece * job.size);
+      job.grad = Array(call.addresses[call.tensor_count + job.tensor], job.shape->grad_storage, job.piece * job.size);
+    }
+  }
+
  private:
   static Index table_size(const Job& job) {
     return job.factored() ? (6 + job.row_cut.count) * job.over_x.size + 6 * job.over_y.size : 0;
@@ -117,9 +124,9 @@ struct Plan {
     const Index slabs = t.outer * t.middle, columns = t.y * t.inner, size = slabs * t.x * columns;
     const Index over_x = slabs * columns, over_y = t.factoring == kUnfactored ? 0 : slabs * t.x * t.inner;
     auto own = [piece](float* base, Index stride) { return base ? base + piece * stride : nullptr; };
-    Job job{&t, tensor, piece / t.slices, size, columns,
-            Array(t.param, t.param_storage, piece * size), Array(t.grad, t.grad_storage, piece * size),
-            own(t.momentum, (call.features == kMomenta ? 6 : 3) * size), own(t.rms, size), own(t.output, size),
+    Job job{&t, tensor, piece, piece / t.slices, size, columns,
+            Array(nullptr, t.param_storage, 0), Array(nullptr, t.grad_storage, 0),
+            own(t.momentum, (call.features == kMomenta ? 6 : 3) * size), own(t.rms, size),
             t.factoring != kUnfactored ? call.sums + t.sums_offset + piece * (over_x + over_y) : nullptr,
             {own(t.over_x, 3 * over_x), nullptr, nullptr, over_x},
             {own(t.over_y, 3 * over_y), nullptr, nullptr, over_y},

@@ -27,8 +27,9 @@ EXPORT Plan* torchlopt_plan(const Call* call) {
 
 EXPORT void torchlopt_free(Plan* plan) { delete plan; }
 
-// Returns 1 if all gradients are finite, and 0 if not.
-EXPORT Index torchlopt_sum_squares(const Plan* plan) {
+// Begins a step. Returns 1 if all gradients are finite, and 0 if not.
+EXPORT Index torchlopt_sum_squares(Plan* plan, Index threads) {
+  plan->begin_step(threads);
   return or_else<Index>(-1, [&] { return sum_squares(*plan); });
 }
 

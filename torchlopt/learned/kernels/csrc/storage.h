@@ -44,6 +44,9 @@ INLINE Vec round_stochastically(Vec x, Storage storage, Index first, Index steps
   return magnitude < 0x7f800000 ? (Vec)(rounded | ((Bits)x ^ magnitude)) : x;
 }
 
+// A parameter less entries such as a mask's -inf, which are neither measured nor decayed.
+INLINE Vec moderate(Vec param) { return (Vec)((Bits)param & 0x7fffffff) < 0x1p40f ? param : Vec{}; }
+
 struct Array {
   char* data;
   Storage storage;
@@ -57,16 +60,13 @@ struct Array {
     return storage == kBfloat16 ? (Vec)(bits << 16) : from_float16(bits);
   }
 
-  INLINE void write(Index at, Vec x, int count) const {
+  INLINE void write(Index at, Vec x, int count, Index steps_taken) const {
     if (__builtin_expect(storage == kFloat32, 1)) return store((float*)data + at, x, count);
+    x = round_stochastically(x, storage, at, steps_taken);
     const Halves halves = __builtin_convertvector(storage == kBfloat16 ? to_bfloat16(x) : to_float16(x), Halves);
     std::uint16_t* to = (std::uint16_t*)data + at;
     if (count == kLanes) *(UnalignedHalves*)to = halves;
     else for (int lane = 0; lane < count; ++lane) to[lane] = halves[lane];
-  }
-
-  INLINE void write(Index at, Vec x, int count, Index steps_taken) const {
-    write(at, storage == kFloat32 ? x : round_stochastically(x, storage, at, steps_taken), count);
   }
 
   INLINE void prefetch(Index at) const { __builtin_prefetch(data + at * (storage == kFloat32 ? 4 : 2), 0, 2); }

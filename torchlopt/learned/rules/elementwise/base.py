@@ -6,15 +6,16 @@ A rule supplies its inputs, and at each step the MLP's weights and the gain.
 """
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from torchlopt.learned.kernels.interface import Backend, Kernel
 from torchlopt.learned.rule import Theta
-from torchlopt.learned.rules.elementwise.fused import FusedStep
-from torchlopt.learned.rules.elementwise.steering import Situation, Steering
-from torchlopt.learned.rules.features import Features, mean_and_variance, normaliser
+from torchlopt.learned.rules.elementwise.controller import ControllerInput, ControllerOutput
+from torchlopt.learned.rules.elementwise.kernel import ControlledKernel
+from torchlopt.learned.rules.features import Features, mean_and_variance, moderate, normaliser
 from torchlopt.learned.rules.layers import NetworkShape, run_at_each_element, unpack
 from torchlopt.learned.tensorwise import Leaf, Marks, Run, State, Stepped, TensorwiseRule, stacked
 
@@ -22,8 +23,9 @@ from torchlopt.learned.tensorwise import Leaf, Marks, Run, State, Stepped, Tenso
 class PerElementRule(TensorwiseRule):
     """The plain torch form of such a rule, which the kernels are tested against."""
 
+    _has_kernels: ClassVar[bool] = True
     _features: ClassVar[Features]
-    # The fields of `Situation.statistics` that `_steer` reads.
+    # The fields of `ControllerInput.statistics` that `_steer` reads.
     _reads: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -35,27 +37,27 @@ class PerElementRule(TensorwiseRule):
         """Whatever the steps need that depends on theta alone. It includes the "decays"."""
 
     @abstractmethod
-    def _steer(self, prepared: Theta, situation: Situation) -> Steering: ...
+    def _steer(self, prepared: Theta, seen: ControllerInput) -> ControllerOutput: ...
 
-    def _fused_step(self, theta: Theta, **options: Any) -> FusedStep:
-        return FusedStep(self, theta, **options)
+    def _kernel(self, backend: Backend) -> type[Kernel] | None:
+        return ControlledKernel.on(backend)
 
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         return self._features.init(param, marks.jax_layout)
 
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
-        prepared = self._prepare(theta)
+        prepared, leaves = self._prepare(theta), [leaf._replace(param=moderate(leaf.param)) for leaf in leaves]
         statistics = {name: stacked([_statistic(name, leaf) for leaf in leaves], run.loss) for name in self._reads}
         controller = {key: stacked([leaf.state[key] for leaf in leaves], run.loss) for key in self._controller_keys}
-        steering = self._steer(prepared, Situation(*run, controller, statistics))
-        networks, gains = steering.networks.expand(len(leaves), -1), steering.gains.expand(len(leaves))
+        output = self._steer(prepared, ControllerInput(*run, controller, statistics))
+        networks, gains = output.networks.expand(len(leaves), -1), output.gains.expand(len(leaves))
         stepped = []
         for index, (grad, param, state) in enumerate(leaves):
             inputs, accumulators = self._features.advance(grad, param, state, prepared["decays"].to(param))
             step = gains[index].to(param) * self._direction(networks[index].to(param), inputs, param.shape)
-            own = {key: rows[index].to(param) for key, rows in steering.controller.items()}
+            own = {key: rows[index].to(param) for key, rows in output.controller.items()}
             stepped.append((step, state | accumulators | own))
-        return stepped, steering.model
+        return stepped, run.state | output.model
 
     def _direction(self, network: Tensor, inputs: list[Tensor], shape: torch.Size) -> Tensor:
         (matrix, bias), *rest = unpack(network, self._network_shape.sizes(self._features.count))

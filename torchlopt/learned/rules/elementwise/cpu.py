@@ -2,59 +2,70 @@
 
 import ctypes
 import struct
+import weakref
 from collections.abc import Sequence
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchlopt.learned.kernels import loader
-from torchlopt.learned.rules.elementwise.passes import Passes
+from torchlopt.learned.kernels.interface import Binding
+from torchlopt.learned.rules.elementwise.operands import Operand
+from torchlopt.learned.rules.elementwise.passes import CeloController, ElementPasses, offsets
 
-_TENSOR = struct.Struct("=7Q12q2d")
-_CALL = struct.Struct("=Q5qQ3d2QqQ")
+_TENSOR = struct.Struct("=4Q12qQ")
+_CALL = struct.Struct("=2Q6q2Q3d3Q")
 _CELO = struct.Struct("=6Q4q3d")
 _NETWORKS = struct.Struct("=Q2qQ4qd")
 
 
-class CPUPasses(Passes):
+class CPUPasses(ElementPasses):
     """The three passes in C++."""
 
-    def __enter__(self) -> Self:
-        loaded = loader.library()
-        assert loaded is not None
-        self._library, features = loaded, self._features
+    reads_verdict = True
+
+    def __init__(self, binding: Binding, operands: Sequence[Operand], decays: Tensor, keeps_params: bool) -> None:
+        super().__init__(binding, operands, decays, keeps_params)
+        library, features, sizes = loader.library(), self._features, self._step_sizes.data_ptr()
+        assert library is not None
+        starts = offsets([count * each.geometry.sum_count for count, each in zip(self._pieces, operands, strict=True)])
+        self._sum_starts, self._sums = starts[:-1], torch.empty(starts[-1], dtype=torch.float32, device="cpu")
         records = [
-            _TENSOR.pack(
-                *operand.addresses, *operand.storage, *operand.geometry, offset, operand.lr, operand.weight_decay
-            )
-            for operand, offset in zip(self._operands, self.sum_offsets, strict=False)
+            _TENSOR.pack(*operand.state, *operand.storage, *operand.geometry, start, sizes + 16 * operand.row)
+            for operand, start in zip(operands, self._sum_starts, strict=True)
         ]
         self._records = ctypes.create_string_buffer(b"".join(records))
+        self._layout = struct.Struct(f"={2 * len(operands)}Q")
+        self._addresses = ctypes.create_string_buffer(self._layout.size)
         call = _CALL.pack(
-            *(ctypes.addressof(self._records), len(self._operands), self._particles, features.kind),
-            *(self._shape.hidden_size, "previous_moments" in self._reads),
-            *(self._decays.data_ptr(), features.grad_clip, features.rms_eps, features.norm_eps),
-            *(self.sums.data_ptr(), self.moments.data_ptr(), torch.get_num_threads(), loader.torch_thread_team()),
+            *map(ctypes.addressof, (self._records, self._addresses)),
+            *(len(operands), self._particles, features.kind, self._shape.hidden_size, self._summarises, keeps_params),
+            *(self._decays.data_ptr(), self._count.data_ptr(), features.grad_clip, features.rms_eps, features.norm_eps),
+            *(self._sums.data_ptr(), self.moments.data_ptr(), loader.torch_thread_team()),
         )
-        self._plan = ctypes.c_void_p(loader.checked(self._library.torchlopt_plan(call) or -1))
-        return self
+        self._library, self._plan = library, ctypes.c_void_p(loader.checked(library.torchlopt_plan(call) or -1))
+        weakref.finalize(self, library.torchlopt_free, self._plan).atexit = False
 
-    def __exit__(self, *_: object) -> None:
-        self._library.torchlopt_free(self._plan)
+    def sum_squares(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> bool:
+        self._layout.pack_into(self._addresses, 0, *map(Tensor.data_ptr, params), *map(Tensor.data_ptr, grads))
+        threads = ctypes.c_int64(torch.get_num_threads())
+        return bool(loader.checked(self._library.torchlopt_sum_squares(self._plan, threads)))
 
-    def sum_squares(self) -> bool:
-        return bool(loader.checked(self._library.torchlopt_sum_squares(self._plan)))
+    def shared_sums(self) -> list[Tensor]:
+        pairs = zip(self._operands, self._sum_starts, strict=True)
+        return [self._sums[start:][operand.shared_sums] for operand, start in pairs]
 
     def accumulate(self, taken: Tensor | bool) -> None:
         loader.checked(self._library.torchlopt_accumulate(self._plan))
 
-    def steer_celo(self, arrays: Sequence[Tensor], counts: Sequence[int], numbers: Sequence[float]) -> Tensor:
-        """After the second pass, each operand's gain. The arguments are in the order of `CeloController`."""
-        gains = torch.empty(len(self._operands), dtype=torch.float32, device="cpu")
-        addresses = [array.data_ptr() for array in (*arrays, self.moments, gains)]
-        loader.checked(self._library.torchlopt_steer_celo(_CELO.pack(*addresses, len(gains), *counts, *numbers)))
-        return gains
+    def steer_celo(self, controller: CeloController, loss: Tensor) -> None:
+        rule = self._rule
+        record = _CELO.pack(
+            *map(Tensor.data_ptr, (*controller[:4], self.moments, controller.gains)),
+            *(len(self._operands), rule.lstm_hidden_size, int(self._count), rule.use_bugged_loss_features),
+            *(float(controller.num_steps), float(loss.float()), rule.step_mult),
+        )
+        loader.checked(self._library.torchlopt_steer_celo(record))
 
     def _apply(self, networks: Tensor, gains: Tensor) -> None:
         record = _NETWORKS.pack(

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchlopt._checks import check_decay, check_finite
 from torchlopt.learned.rule import Theta, Weight, constant
 from torchlopt.learned.rules.elementwise.base import PerElementRule
-from torchlopt.learned.rules.elementwise.steering import Situation, Steering
-from torchlopt.learned.rules.features import TIME_SCALES, Features, Kind, time_scales
+from torchlopt.learned.rules.elementwise.controller import ControllerInput, ControllerOutput
+from torchlopt.learned.rules.features import TIME_SCALES, Features, Kind, constants
 from torchlopt.learned.rules.layers import NetworkShape, check_network_size, mlp_layers, mlp_weights, pack
 
 
@@ -46,17 +46,17 @@ class _TimedMLP(PerElementRule):
         return {
             "network": pack([(self._features.in_our_order(of_inputs, self._stored_order), bias), *rest]),
             "time_weights": of_time,
-            "time_scales": time_scales(bias),
+            "time_scales": constants(TIME_SCALES, bias),
             "gains": torch.full((1,), self.step_mult, dtype=bias.dtype, device=bias.device),
             "decays": self._decays(theta, bias),
         }
 
-    def _steer(self, prepared: Theta, situation: Situation) -> Steering:
+    def _steer(self, prepared: Theta, seen: ControllerInput) -> ControllerOutput:
         # Time is the same at every element, so it joins the first layer's bias.
-        shift = torch.tanh(situation.steps_taken / prepared["time_scales"] - 1) @ prepared["time_weights"]
+        shift = torch.tanh(seen.steps_taken / prepared["time_scales"] - 1) @ prepared["time_weights"]
         network, before = prepared["network"], self._features.count * self.hidden_size
         network = network + torch.nn.functional.pad(shift, (before, len(network) - before - self.hidden_size))
-        return Steering(network.unsqueeze(0), prepared["gains"], {}, {})
+        return ControllerOutput(network.unsqueeze(0), prepared["gains"], {}, {})
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class MLP(_TimedMLP):
     _stored_order: ClassVar[tuple[str, ...]] = ("g", "p", "m")
 
     def _decays(self, theta: Theta, like: Tensor) -> Tensor:
-        return torch.tensor([0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.0], dtype=like.dtype, device=like.device)
+        return constants([0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.0], like)
 
 
 @dataclass(frozen=True)
@@ -134,6 +134,6 @@ class AdafacMLP(_TimedMLP):
     def _decays(self, theta: Theta, like: Tensor) -> Tensor:
         rates = [1 - decay for key in self._offsets for decay in getattr(self, f"initial_{key}")]
         offsets = torch.cat([theta[key] for key in self._offsets])
-        decays = 1 - torch.tensor(rates, dtype=like.dtype, device=like.device) * torch.exp(10 * offsets)
+        decays = 1 - constants(rates, like) * torch.exp(10 * offsets)
         # The published rule leaves the momenta's decays unclipped.
         return torch.cat([decays[:3], decays[3:].clamp(0, 1)])

@@ -1,96 +1,103 @@
-"""What the CPU and the CUDA kernels have in common."""
+"""What the CPU and the CUDA kernels have in common: three passes over the elements."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Self, TypeAlias
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchlopt._distributed import Ranks
+from torchlopt.learned.kernels.interface import Binding
 from torchlopt.learned.rules.elementwise.operands import Operand
-from torchlopt.learned.rules.features import DECAY_COUNT, Features
-from torchlopt.learned.rules.layers import NetworkShape
+from torchlopt.learned.rules.features import DECAY_COUNT
 
 # A row of moments: each input's sum of squares, the number of elements, then four sums and four sums of squares.
 MOMENTS, _PARAM, _ELEMENTS, _PREVIOUS = 39, 1, 30, 31
 
 
-class Passes(ABC):
-    """One step over all operands and particles. Call the three passes in order, inside `with`.
+class CeloController(NamedTuple):
+    """The arrays of Celo's compiled controller. It steps its state in place, and fills `gains`."""
 
-    Shards of a tensor add up `sums` after the first pass, and `moments` after the second. Both list
+    weights: Tensor
+    loss_mean: Tensor
+    loss_low: Tensor
+    lstm: Tensor
+    gains: Tensor
+    num_steps: Tensor
+    milestones: Tensor
+
+
+class ElementPasses(ABC):
+    """Bound to some operands and all their particles. A step calls the three passes in order.
+
+    Shards of a tensor add up `shared_sums` after the first pass, and `moments` after the second. The latter lists
     each operand's particles in turn, and each particle's slices.
+
+    With `keeps_params`, the third pass writes the update over the gradient, and leaves the parameter alone.
     """
 
-    def __init__(
-        self,
-        features: Features,
-        shape: NetworkShape,
-        operands: Sequence[Operand],
-        decays: Tensor,
-        reads: Collection[str] = (),
-    ) -> None:
-        self._features, self._shape, self._operands, self._reads = features, shape, operands, reads
-        self._particles = particles = operands[0].particles
-        if decays.numel() != particles * DECAY_COUNT or any(operand.particles != particles for operand in operands):
+    # Whether the host decides if a step is taken. If not, the passes are handed a tensor.
+    reads_verdict: ClassVar[bool]
+    # The size of the largest LSTM that `steer_celo` runs.
+    largest_celo: ClassVar[float] = math.inf
+
+    def __init__(self, binding: Binding, operands: Sequence[Operand], decays: Tensor, keeps_params: bool) -> None:
+        rule = self._rule = binding.rule
+        self._features, self._shape, self._operands = rule._features, rule._network_shape, operands
+        self._count, self._step_sizes, self._keeps_params = binding.count, binding.step_sizes.table, keeps_params
+        self._particles, self._summarises = binding.count.numel(), "previous_moments" in rule._reads
+        if decays.numel() != self._particles * DECAY_COUNT:
             raise ValueError("The weights and the parameters differ in their number of particles.")
         self._decays = decays.contiguous()
-        pieces = [particles * operand.geometry.slices for operand in operands]
-        lengths = [count * operand.geometry.sum_count for count, operand in zip(pieces, operands, strict=True)]
-        self.sum_offsets = list(accumulate(lengths, initial=0))
-        self.sums = torch.empty(self.sum_offsets[-1], dtype=torch.float32, device=decays.device)
-        self.moments = torch.empty(sum(pieces), MOMENTS, dtype=torch.float64, device=decays.device)
+        self._pieces = [self._particles * operand.geometry.slices for operand in operands]
+        self._network_size = self._shape.packed_size(self._features.count)
+        self.moments = torch.empty(sum(self._pieces), MOMENTS, dtype=torch.float64, device=decays.device)
 
-    def __enter__(self) -> Self:
-        return self
-
-    @abstractmethod
-    def __exit__(self, *_: object) -> None: ...
+    @classmethod
+    def serves(cls, binding: Binding) -> bool:
+        """Whether it can run this rule's network."""
+        return True
 
     @abstractmethod
-    def sum_squares(self) -> Tensor | bool:
-        """Fill `sums`, and return whether the gradients are finite. No state changes."""
+    def sum_squares(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor | bool:
+        """Begin a step on these tensors, and return whether the gradients are finite. No state changes."""
 
-    def join_sums(self, shards: Ranks, finite: Tensor | bool) -> Tensor | bool:
-        """After the first pass, add up the sums that span the shards. Returns whether all gradients are finite."""
-        failures = (~torch.as_tensor(finite, device=self.sums.device)).float()
-        parts = (
-            self.sums[offset:][operand.shared_sums]
-            for operand, offset in zip(self._operands, self.sum_offsets, strict=False)
-        )
-        shards.sum_([failures, *parts])
-        return failures == 0 if isinstance(finite, Tensor) else not failures
+    @abstractmethod
+    def shared_sums(self) -> list[Tensor]:
+        """After the first pass, the sums that span the shards."""
 
     @abstractmethod
     def accumulate(self, taken: Tensor | bool) -> None:
-        """Step the accumulators, and fill `moments`. With a false tensor, this pass and the next write no state."""
+        """Step the accumulators, and fill `moments`. With a false tensor, nothing from here on writes any state."""
+
+    @abstractmethod
+    def steer_celo(self, controller: CeloController, loss: Tensor) -> None:
+        """After the second pass, run Celo's controller."""
 
     def statistics(self) -> dict[str, Tensor]:
-        """After the second pass, a `Situation`'s statistics, with leading axes (particles, operands)."""
-        if not self._reads:
+        """After the second pass, a `ControllerInput`'s statistics, with leading axes (particles, operands)."""
+        if not self._rule._reads:
             return {}
         moments = self.moments.view(len(self._operands), -1, MOMENTS).transpose(0, 1)
         means = moments / moments[..., _ELEMENTS, None]
         found = {"param_mean_square": means[..., _PARAM].float()}
-        if "previous_moments" in self._reads:
+        if self._summarises:
             mean, mean_square = means[..., _PREVIOUS:].chunk(2, -1)
             found["previous_moments"] = torch.stack([mean, (mean_square - mean.square()).clamp_min(0)], -2).float()
         return found
 
     def apply(self, networks: Tensor, gains: Tensor) -> None:
         """Step the parameters. `networks` and `gains` have, for each particle, one row or one for each operand."""
-        size, tensors = self._shape.packed_size(self._features.count), len(self._operands)
-        networks = networks.reshape(self._particles, -1, size).float().contiguous().expand(-1, tensors, -1)
-        self._apply(networks, gains.reshape(self._particles, -1).float().expand(-1, tensors))
-        # Without this, backward through an older graph would use the new values and not notice.
-        torch.autograd.graph.increment_version([tensor for operand in self._operands for tensor in operand.written])
-        for operand in self._operands:
-            operand.write_back()
+        tensors = len(self._operands)
+        networks = networks.reshape(self._particles, -1, self._network_size).float().contiguous()
+        self._apply(networks.expand(-1, tensors, -1), gains.reshape(self._particles, -1).float().expand(-1, tensors))
 
     @abstractmethod
     def _apply(self, networks: Tensor, gains: Tensor) -> None: ...
 
 
-Backend: TypeAlias = type[Passes]
+def offsets(lengths: Sequence[int]) -> list[int]:
+    """Where each of these stretches starts when they are laid end to end, and then where the last ends."""
+    return list(accumulate(lengths, initial=0))

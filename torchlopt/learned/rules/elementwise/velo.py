@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchlopt._checks import check_count, check_finite
+from torchlopt.learned.kernels.interface import Backend, Kernel
 from torchlopt.learned.rule import Theta, Weight, constant, truncated_normal
 from torchlopt.learned.rules.elementwise.base import PerElementRule
-from torchlopt.learned.rules.elementwise.celo_cpu import FusedCelo
-from torchlopt.learned.rules.elementwise.fused import FusedStep
-from torchlopt.learned.rules.elementwise.steering import Situation, Steering
-from torchlopt.learned.rules.features import Features, Kind, log_clip
+from torchlopt.learned.rules.elementwise.celo_kernel import CeloKernel
+from torchlopt.learned.rules.elementwise.controller import ControllerInput, ControllerOutput
+from torchlopt.learned.rules.features import Features, Kind, constants, log_clip
 from torchlopt.learned.rules.layers import (
     NetworkShape,
     check_lstm_size,
@@ -104,28 +104,28 @@ class _Steered(PerElementRule):
     def _prepare(self, theta: Theta) -> Theta:
         blocks, bias = [theta[f"{STACK}w0__{number}"] for number in range(len(BLOCK_ORDER))], theta[f"{STACK}b0"]
         rest = mlp_layers(theta, STACK + "{leaf}{layer}", self.ff_hidden_layers + 1, first=1)
-        constants = {"decays": _DECAYS, "milestones": _MILESTONES, "ninths": [j / 9 for j in range(10)]}
+        vectors = {"decays": _DECAYS, "milestones": _MILESTONES, "ninths": [j / 9 for j in range(10)]}
         return {
             **{key: value for key, value in theta.items() if not key.startswith(STACK)},
-            **{key: torch.tensor(values, dtype=bias.dtype, device=bias.device) for key, values in constants.items()},
+            **{key: constants(values, bias) for key, values in vectors.items()},
             "stored": packed_network(self._features, blocks, bias, rest),
         }
 
-    def _course(self, prepared: Theta, situation: Situation) -> tuple[Tensor, State]:
-        """Nine features of progress and nine of the loss, and the model's next state."""
-        count, model, loss = situation.steps_taken, situation.model, situation.loss
+    def _course(self, prepared: Theta, seen: ControllerInput) -> tuple[Tensor, State]:
+        """Nine features of progress and nine of the loss, and the loss's next averages."""
+        count, model, loss = seen.steps_taken, seen.model, seen.loss
         progress = torch.tanh(10 * (count / model["num_steps"] - prepared["milestones"]))
         longest = 0.0 if self.use_bugged_loss_features else model["num_steps"].log() - math.log(10)
         rates = -0.1 * torch.exp(-longest * prepared["ninths"])
-        seen = -torch.expm1((count + 1) * rates)
-        top = torch.where(count == 0, loss, (model["loss_mean"] / seen).amax())
+        filled = -torch.expm1((count + 1) * rates)
+        top = torch.where(count == 0, loss, (model["loss_mean"] / filled).amax())
         # The published cap would hold every later loss at 0 after a first loss of 0.
         capped = torch.where(top == 0, loss, torch.minimum(loss, 2 * top.abs()))
         mean = model["loss_mean"] - torch.expm1(rates) * (capped - model["loss_mean"])
-        level = mean / seen
+        level = mean / filled
         low = torch.minimum(model["loss_low"], level)
         trend = ((level[:-1] - low[:-1]) / (level[1:] - low[:-1]).clamp_min(1e-8) - 1).clamp(-1, 1)
-        return torch.cat([progress, torch.where(count < 2, 0, trend)]), model | {"loss_mean": mean, "loss_low": low}
+        return torch.cat([progress, torch.where(count < 2, 0, trend)]), {"loss_mean": mean, "loss_low": low}
 
     def _think(self, prepared: Theta, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """The LSTM's outputs and next states, with one row for each row of `x`."""
@@ -134,8 +134,8 @@ class _Steered(PerElementRule):
         pooled = dense(prepared, "rnn_params/linear_1", x).relu().amax(0)
         return lstm(prepared, dense(prepared, "rnn_params/linear_2", x) + pooled, state)
 
-    def _step_scale(self, situation: Situation) -> Tensor:
-        return self.step_mult * (situation.statistics["param_mean_square"] + 1e-9).sqrt()
+    def _step_scale(self, seen: ControllerInput) -> Tensor:
+        return self.step_mult * (seen.statistics["param_mean_square"] + 1e-9).sqrt()
 
 
 @dataclass(frozen=True)
@@ -175,26 +175,26 @@ class VeLO(_Steered):
             "long_axes": long_axes.to(param.dtype),
         }
 
-    def _steer(self, prepared: Theta, situation: Situation) -> Steering:
-        course, model = self._course(prepared, situation)
-        scale = situation.statistics["param_mean_square"].clamp_min(1e-9).rsqrt().unsqueeze(1)
-        means, variances = situation.statistics["previous_moments"].unbind(1)
+    def _steer(self, prepared: Theta, seen: ControllerInput) -> ControllerOutput:
+        course, model = self._course(prepared, seen)
+        scale = seen.statistics["param_mean_square"].clamp_min(1e-9).rsqrt().unsqueeze(1)
+        means, variances = seen.statistics["previous_moments"].unbind(1)
         means, variances = scale * means, scale.square() * variances
         # As published, the second moment's spread is taken about each momentum's mean.
         spreads = torch.cat(
             [means[:, 3:], variances[:, :3], variances[:, 3:] + (means[:, 3:] - means[:, :3]).square()], 1
         )
         logs = 0.5 * log_clip(10 * spreads)
-        x = torch.cat([course.expand(len(logs), -1), logs[:, :1], situation.controller["long_axes"], logs[:, 1:]], 1)
-        outputs, states = self._think(prepared, x, situation.controller["lstm"])
+        x = torch.cat([course.expand(len(logs), -1), logs[:, :1], seen.controller["long_axes"], logs[:, 1:]], 1)
+        outputs, states = self._think(prepared, x, seen.controller["lstm"])
         networks = (
             self.ff_mult
             / self.param_inits
             * dense(prepared, "rnn_params/rnn_to_controls", outputs)
             @ prepared["stored"]
         )
-        gains = dense(prepared, "rnn_params/step_size", outputs)[:, 0] * self._step_scale(situation)
-        return Steering(networks, gains, model, {"lstm": states})
+        gains = dense(prepared, "rnn_params/step_size", outputs)[:, 0] * self._step_scale(seen)
+        return ControllerOutput(networks, gains, model, {"lstm": states})
 
 
 @dataclass(frozen=True)
@@ -228,15 +228,16 @@ class Celo(_Steered):
     def _init_model(self, theta: Theta, num_steps: Any) -> State:
         return super()._init_model(theta, num_steps) | {"lstm": initial_lstm_state(theta)}
 
-    def _fused_step(self, theta: Theta, **options: Any) -> FusedStep:
-        return FusedCelo(self, theta, **options)
+    def _kernel(self, backend: Backend) -> type[Kernel] | None:
+        is_published = self.param_inits == 1 and self.train_phase == 2 and not self.use_bugged_next_lstm_state
+        return CeloKernel.on(backend) if is_published else super()._kernel(backend)
 
-    def _steer(self, prepared: Theta, situation: Situation) -> Steering:
-        course, model = self._course(prepared, situation)
-        output, state = self._think(prepared, course.unsqueeze(0), model["lstm"].unsqueeze(0))
-        networks, gains = prepared["stored"], self._step_scale(situation)
+    def _steer(self, prepared: Theta, seen: ControllerInput) -> ControllerOutput:
+        course, model = self._course(prepared, seen)
+        output, state = self._think(prepared, course.unsqueeze(0), seen.model["lstm"].unsqueeze(0))
+        networks, gains = prepared["stored"], self._step_scale(seen)
         if self.param_inits > 1:
             networks = dense(prepared, "rnn_params/rnn_to_controls", output).softmax(1) @ networks / self.param_inits
         if self.train_phase == 2:
             gains = 0.1 * dense(prepared, "rnn_params/step_size", output)[0].exp() * gains
-        return Steering(networks, gains, model | {"lstm": state[0]}, {})
+        return ControllerOutput(networks, gains, model | {"lstm": state[0]}, {})

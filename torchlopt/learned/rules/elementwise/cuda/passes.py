@@ -1,140 +1,103 @@
-"""Launching the Triton kernels: a fixed number of launches for any number of tensors, and no wait for the device."""
+"""Launching the Triton programs. Nothing waits for the device, and only the table of addresses is sent to it."""
 
-import functools
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import NamedTuple, Self
+from typing import Any
 
-import numpy as np
 import torch
-import triton
 from torch import Tensor
+from triton import next_power_of_2
 
-from torchlopt.learned.rules.elementwise.cuda import programs
-from torchlopt.learned.rules.elementwise.operands import UNFACTORED, Geometry, Operand
-from torchlopt.learned.rules.elementwise.passes import MOMENTS, Passes
+from torchlopt import _cuda_graph
+from torchlopt.learned.kernels import tensor_table
+from torchlopt.learned.kernels.interface import Binding
+from torchlopt.learned.rules.elementwise.cuda import controllers, programs, sides
+from torchlopt.learned.rules.elementwise.cuda.tables import Tables
+from torchlopt.learned.rules.elementwise.operands import Operand
+from torchlopt.learned.rules.elementwise.passes import MOMENTS, CeloController, ElementPasses
 from torchlopt.learned.rules.features import Kind
-from torchlopt.learned.rules.layers import NetworkShape
 
-# Wider layers do not fit in a program's shared memory.
+# The units of wider layers do not fit in a thread's registers.
 MAX_HIDDEN_SIZE = 64
 
 
-class _Schedule(NamedTuple):
-    """What depends on shapes alone. A job is one slice of one particle's tensor; a task is a (job, part) pair."""
-
-    jobs: Tensor
-    tiles: Tensor
-    sides: Tensor
-    means: Tensor
-    mean_count: int
-
-
-class TritonPasses(Passes):
+class TritonPasses(ElementPasses):
     """The three passes on a GPU. All sums have a fixed order, so a step gives the same bits each time."""
 
-    def __enter__(self) -> Self:
-        device = self._decays.device
-        self._contexts = ExitStack()
-        if device.type == "cuda":
-            self._contexts.enter_context(torch.cuda.device(device))
-        self._schedule = _schedule(tuple(operand.geometry for operand in self._operands), self._particles, device)
-        self._tensors = _uploaded(np.array([_record(operand) for operand in self._operands], dtype=np.int64), device)
-        self._means = torch.empty(self._schedule.mean_count + 1, dtype=torch.float32, device=device)
-        self._taken = torch.ones((), dtype=torch.int32, device=device)
-        self._tables = self._tensors, self._schedule.jobs
-        return self
+    reads_verdict = False
+    # One program runs it.
+    largest_celo = 128
 
-    def __exit__(self, *_: object) -> None:
-        self._contexts.close()
+    @classmethod
+    def serves(cls, binding: Binding) -> bool:
+        return binding.rule._network_shape.hidden_size <= MAX_HIDDEN_SIZE
 
-    def sum_squares(self) -> Tensor:
-        schedule, finite = self._schedule, torch.ones_like(self._taken)
-        programs.check_gradients[(len(schedule.tiles),)](*self._tables, schedule.tiles, finite)
-        if len(schedule.sides):
-            programs.sum_side[(len(schedule.sides),)](
-                *self._tables, schedule.sides, self.sums, self._features.grad_clip
-            )
-        return finite.bool()
+    def __init__(self, binding: Binding, operands: Sequence[Operand], decays: Tensor, keeps_params: bool) -> None:
+        super().__init__(binding, operands, decays, keeps_params)
+        device, features = decays.device, self._features
+        self._tables = tables = Tables(operands, self._particles, features.widths["m"], device)
+        self._addresses, self._is_sharded = tensor_table.Addresses(len(operands), device), binding.shards is not None
+        self._sums = torch.empty(tables.sum_count + 1, dtype=torch.float32, device=device)
+        self._means = torch.empty(tables.mean_count + 1, dtype=torch.float32, device=device)
+        self._partials = torch.zeros(tables.tile_count + 1, MOMENTS, dtype=torch.float64, device=device)
+        self._finite, self._always = (torch.ones((), dtype=torch.bool, device=device) for _ in range(2))
+        self._taken = self._always
+        own = features.count - (0 if features.kind is Kind.MOMENTA else 12)
+        self._inputs = {"KIND": int(features.kind), "OWN": own, "COUNT": features.count}
+
+    def sum_squares(self, params: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
+        self._addresses.update(params, grads)
+        found, clip = (self._addresses.table,), self._features.grad_clip
+        self._launch("squares", sides.sum_squares, found, self._sums, self._finite.fill_(True), clip)
+        self._launch("periods", sides.sum_periods, found, self._sums, clip)
+        if self._is_sharded:
+            self._advance_sides(JOINS=True, ADVANCES=False)
+        return self._finite
+
+    def shared_sums(self) -> list[Tensor]:
+        pairs = zip(self._operands, self._tables.jobs, strict=True)
+        return [self._sums[job.sums :][operand.shared_sums] for operand, job in pairs]
 
     def accumulate(self, taken: Tensor | bool) -> None:
-        schedule, features = self._schedule, self._features
-        if isinstance(taken, Tensor):
-            self._taken = taken.int()
-        if len(schedule.sides):
-            programs.advance_side[(len(schedule.sides),)](
-                *self._tables, schedule.sides, self.sums, self._decays, self._taken
-            )
-            programs.average_side[(len(schedule.means),)](*self._tables, schedule.means, self._means)
-        partials = torch.zeros(len(schedule.tiles), MOMENTS, dtype=torch.float64, device=self._decays.device)
-        programs.accumulate[(len(schedule.tiles),)](*self._element_arguments(), partials, KIND=int(features.kind))
-        programs.join_tiles[(len(schedule.jobs),)](schedule.jobs, partials, self.moments)
+        self._taken = taken if isinstance(taken, Tensor) else self._always
+        self._advance_sides(JOINS=not self._is_sharded, ADVANCES=True)
+        self._launch("means", sides.average_side, (), self._means)
+        self._over_tiles(programs.accumulate, self._decays, self._partials, SUMMARISES=self._summarises)
+        tensor_table.launch(programs.join_tiles, len(self.moments), self._tables.table, self._partials, self.moments)
+
+    def steer_celo(self, controller: CeloController, loss: Tensor) -> None:
+        rule, loss = self._rule, _cuda_graph.to_device(loss, self._count.device, torch.float32)
+        tensor_table.launch(
+            controllers.steer_celo,
+            1,
+            *(*controller, self._count, loss, self.moments, self._taken, len(self._operands), float(rule.step_mult)),
+            SIZE=rule.lstm_hidden_size,
+            UNITS=next_power_of_2(rule.lstm_hidden_size),
+            BUGGED=rule.use_bugged_loss_features,
+            num_warps=8,
+        )
 
     def _apply(self, networks: Tensor, gains: Tensor) -> None:
-        programs.apply[(len(self._schedule.tiles),)](
-            *self._element_arguments(),
-            *(self.moments, self._features.norm_eps, self._shape.exp_mult),
+        shape = self._shape
+        self._over_tiles(
+            programs.apply,
+            *(self.moments, self._features.norm_eps, float(shape.exp_mult), self._step_sizes, self._count),
             *(networks, networks.stride(0), networks.stride(1), gains, gains.stride(0), gains.stride(1)),
-            **network_constants(self._features.kind, self._shape),
+            HIDDEN=shape.hidden_size,
+            UNITS=max(16, next_power_of_2(shape.hidden_size)),
+            LAYERS=shape.hidden_layers,
+            KEEPS_PARAMS=self._keeps_params,
+            num_stages=1,
         )
 
-    def _element_arguments(self) -> tuple[object, ...]:
-        features = self._features
-        return (
-            *self._tables,
-            self._schedule.tiles,
-            self._decays,
-            self._means,
-            self._taken,
-            features.grad_clip,
-            features.rms_eps,
-        )
+    def _advance_sides(self, **constants: bool) -> None:
+        self._launch("sides", sides.advance_sides, (), self._sums, self._decays, self._taken, **constants)
 
+    def _over_tiles(self, program: Any, *arguments: Any, **constants: Any) -> None:
+        shared = self._means, self._taken, self._features.grad_clip, self._features.rms_eps
+        self._launch("tiles", program, (self._addresses.table,), *shared, *arguments, **self._inputs, **constants)
 
-def network_constants(kind: Kind, shape: NetworkShape) -> dict[str, int]:
-    """What the third pass is compiled for. Shapes of tensors are not among them, so it is compiled once."""
-    if shape.hidden_size > MAX_HIDDEN_SIZE:
-        raise ValueError(f"The hidden size is {shape.hidden_size}, and the kernel's limit is {MAX_HIDDEN_SIZE}.")
-    width = triton.next_power_of_2(max(shape.hidden_size, 2))
-    block = max(64, min(256, 2048 // width))
-    return {
-        "KIND": int(kind),
-        "HIDDEN": shape.hidden_size,
-        "LAYERS": shape.hidden_layers,
-        "WIDTH": width,
-        "BLOCK": block,
-    }
-
-
-def _record(operand: Operand) -> list[int]:
-    """A row of the table of tensors. Only this table changes from step to step."""
-    settings = np.array([operand.lr, operand.weight_decay], dtype=np.float32).view(np.int32).tolist()
-    return [*operand.addresses, *operand.storage, *settings]
-
-
-def _uploaded(table: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(table))
-    # A copy from ordinary memory would wait for everything queued before it.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-@functools.lru_cache(maxsize=16)
-def _schedule(geometries: Sequence[Geometry], particles: int, device: torch.device) -> _Schedule:
-    jobs, counts, sums, means, tiles = [], [], 0, 0, 0
-    for tensor, geometry in enumerate(geometries):
-        factoring, slices, outer, x, middle, y, inner, whole_x, whole_y = geometry
-        around = 0 if factoring == UNFACTORED else outer * middle * inner
-        tile_count = triton.cdiv(outer * x * middle * y * inner, programs.TILE.value)
-        side_parts, mean_parts = (triton.cdiv(size, programs.ENTRIES.value) for size in (around * y, around))
-        for piece in range(particles * slices):
-            shape = factoring, outer, x, middle, y, inner, whole_x, whole_y
-            jobs.append((tensor, piece, piece // slices, *shape, sums, means, tiles, tile_count))
-            counts.append((tile_count, side_parts + triton.cdiv(around * x, programs.ENTRIES.value), mean_parts))
-            sums, means, tiles = sums + geometry.sum_count, means + 3 * around, tiles + tile_count
-    tables = np.array(jobs, dtype=np.int64), *(_tasks(column) for column in np.array(counts).T)
-    return _Schedule(*(_uploaded(table, device) for table in tables), means)  # type: ignore[arg-type, call-arg]
-
-
-def _tasks(counts: np.ndarray) -> np.ndarray:
-    jobs = np.repeat(np.arange(len(counts)), counts)
-    return np.stack([jobs, np.arange(len(jobs)) - (np.cumsum(counts) - counts)[jobs]], 1).astype(np.int32)
+    def _launch(self, kind: str, program: Any, first: tuple[Tensor, ...], *arguments: Any, **constants: Any) -> None:
+        for tasks, own in self._tables.launches[kind]:
+            tensor_table.launch(
+                program, tasks.programs, *first, self._tables.table, tasks.table, *arguments, **own, **constants
+            )

@@ -1,159 +1,124 @@
 # mypy: ignore-errors
-"""The three passes as Triton programs. They use no atomics, so the order of every sum is fixed."""
+"""The second and the third pass. No program uses atomics, so the order of every sum is fixed.
+
+PARAM and GRAD are codes of dtypes. ALIGNED promises that every row of every array starts at a multiple of 4 elements
+from an address that is a multiple of 16.
+"""
 
 import triton
 import triton.language as tl
 
-from torchlopt.learned.rules.elementwise.cuda.features import MOMENTA, VELO, at_least, clip, inputs, moving_average
-from torchlopt.learned.rules.elementwise.cuda.memory import (
-    FACTORING,
+from torchlopt.learned.kernels.cuda.memory import read, write_rounded
+from torchlopt.learned.rules.elementwise import passes
+from torchlopt.learned.rules.elementwise.cuda.features import (
+    MOMENTA,
+    VELO,
+    clip,
+    find_averages,
+    find_sides,
+    input_number,
+    inputs,
+    moderate,
+    read_sides,
+    side_by_side,
+    with_roots,
+)
+from torchlopt.learned.rules.elementwise.cuda.network import (
+    ELEMENTS,
+    NARROW,
+    begin_narrow,
+    begin_wide,
+    run_narrow,
+    run_wide,
+)
+from torchlopt.learned.rules.elementwise.cuda.tiles import (
     FIRST_TILE,
-    GRAD,
+    FLAT,
     JOB_COLUMNS,
-    LR,
-    MEANS,
-    MOMENTUM,
-    OUTPUT,
-    OVER_X,
-    OVER_Y,
     PARTICLE,
-    RMS,
-    SUMS,
+    STEP_ROW,
     TENSOR,
+    THREADS,
     TILE_COUNT,
-    WEIGHT_DECAY,
-    WHOLE_X,
-    WHOLE_Y,
+    elements,
+    find_block,
     find_task,
-    floats,
-    lengths,
-    read,
-    setting,
-    size_of,
-    write_param,
+    find_tile,
 )
 
-# A program over elements does one TILE, a CHUNK at a time. One over a side does ENTRIES, TERMS of each sum at a time.
-TILE, CHUNK, ENTRIES, TERMS = map(tl.constexpr, (8192, 256, 32, 64))
-MOMENTS, ELEMENTS = tl.constexpr(39), tl.constexpr(30)
+MOMENTS = tl.constexpr(passes.MOMENTS)
 
 
 @triton.jit
-def check_gradients(tensors, jobs, tiles, finite):
-    tensor, job, part = find_task(tensors, jobs, tiles)
-    at = part * TILE + tl.arange(0, TILE)
-    g = read(tensor, job, GRAD, at, at < size_of(job))
-    tl.store(finite, 0, ~(tl.sum(g * g) <= 3.4e38))
-
-
-@triton.jit
-def side_entries(job, part):
-    """Whether this part is of over_x, its entries, the side's size, and where the side starts in the sums."""
-    outer, x, middle, y, inner = lengths(job)
-    size_x, size_y = outer * middle * y * inner, outer * x * middle * inner
-    parts_x = (size_x + ENTRIES - 1) // ENTRIES
-    is_x = part < parts_x
-    entries = tl.where(is_x, part, part - parts_x) * ENTRIES + tl.arange(0, ENTRIES)
-    return is_x, entries, tl.where(is_x, size_x, size_y).to(tl.int64), tl.load(job + SUMS) + tl.where(is_x, 0, size_x)
-
-
-@triton.jit
-def sum_side(tensors, jobs, sides, sums, grad_clip):
-    tensor, job, part = find_task(tensors, jobs, sides)
-    _, x, middle, y, inner = lengths(job)
-    is_x, entries, size, offset = side_entries(job, part)
-    length, stride = tl.where(is_x, x, y), tl.where(is_x, middle * y * inner, inner)
-    first = entries // stride * length * stride + entries % stride
-    total = tl.zeros((TERMS, ENTRIES), tl.float32)
-    start = 0
-    while start < length:
-        terms = (start + tl.arange(0, TERMS))[:, None]
-        g = clip(
-            read(tensor, job, GRAD, first[None, :] + terms * stride, (terms < length) & (entries < size)[None, :]),
-            grad_clip,
-        )
-        total += g * g
-        start += TERMS
-    tl.store(sums + offset + entries, tl.sum(total, 0), entries < size)
-
-
-@triton.jit
-def advance_side(tensors, jobs, sides, sums, decays, taken):
-    tensor, job, part = find_task(tensors, jobs, sides)
-    is_x, entries, size, offset = side_entries(job, part)
-    whole = tl.load(job + tl.where(is_x, WHOLE_X, WHOLE_Y)).to(tl.float32)
-    mean = tl.load(sums + offset + entries, entries < size, other=0.0) / whole + 1e-30
-    averages = floats(tensor + tl.where(is_x, 0, OVER_Y - OVER_X), job, OVER_X, 3 * size) + entries
-    for k in tl.static_range(3):
-        decay = tl.load(decays + 7 * tl.load(job + PARTICLE) + 4 + k)
-        moving_average(averages + k * size, mean, decay, entries < size, tl.load(taken) != 0, True)
-
-
-@triton.jit
-def average_side(tensors, jobs, tasks, means):
-    """The mean of R along its factored axis. C has the same mean, which serves when R is spread over shards."""
-    tensor, job, part = find_task(tensors, jobs, tasks)
-    outer, x, middle, y, inner = lengths(job)
-    is_x = tl.where(tl.load(job + FACTORING) == 1, y == tl.load(job + WHOLE_Y), x != tl.load(job + WHOLE_X))
-    length, stride = tl.where(is_x, y, x), tl.where(is_x, inner, middle * inner)
-    count, entries = outer * middle * inner, part * ENTRIES + tl.arange(0, ENTRIES)
-    size = (count * length).to(tl.int64)
-    first = floats(tensor + tl.where(is_x, 0, OVER_Y - OVER_X), job, OVER_X, 3 * size)
-    first += entries // stride * length * stride + entries % stride
-    for k in tl.static_range(3):
-        total = tl.zeros((TERMS, ENTRIES), tl.float32)
-        start = 0
-        while start < length:
-            terms = (start + tl.arange(0, TERMS))[:, None]
-            total += tl.load(
-                first[None, :] + k * size + terms * stride, (terms < length) & (entries < count)[None, :], other=0.0
-            )
-            start += TERMS
-        tl.store(means + tl.load(job + MEANS) + k * count + entries, tl.sum(total, 0) / length, entries < count)
-
-
-@triton.jit
-def summarise(tensor, job, first, end, out):
-    """VeLO's sums over the accumulators before this step, in float64, where a variance survives a large mean."""
-    size = size_of(job)
-    for k in tl.static_range(4):
-        values = floats(tensor, job, MOMENTUM, 3 * size) + k * size if k < 3 else floats(tensor, job, RMS, size)
-        total, squares, start = tl.zeros((CHUNK,), tl.float64), tl.zeros((CHUNK,), tl.float64), first
-        while start < end:
-            at = start + tl.arange(0, CHUNK)
-            value = tl.load(values + at, at < end, other=0.0).to(tl.float64)
-            total += value
-            squares += value * value
-            start += CHUNK
-        tl.store(out + k, tl.sum(total))
-        tl.store(out + 4 + k, tl.sum(squares))
-    # No thread may overwrite an accumulator that another has yet to read.
-    tl.debug_barrier()
-
-
-@triton.jit
-def accumulate(tensors, jobs, tiles, decays, means, taken, grad_clip, rms_eps, partials, KIND: tl.constexpr):
-    COUNT: tl.constexpr = 8 if KIND == MOMENTA else (30 if KIND == VELO else 28)
-    tensor, job, part = find_task(tensors, jobs, tiles)
-    start, write = part * TILE, tl.load(taken) != 0
-    end = tl.minimum(start + TILE, size_of(job).to(tl.int32))
-    out = partials + tl.program_id(0).to(tl.int64) * MOMENTS
-    tl.store(out + ELEMENTS, (end - start).to(tl.float64))
-    if KIND == VELO:
-        summarise(tensor, job, start, end, out + ELEMENTS + 1)
-    sums = (tl.zeros((CHUNK,), tl.float32),)
-    for _ in tl.static_range(COUNT - 1):
-        sums = sums + (sums[0],)
+def accumulate(
+    addresses, jobs, tasks, means, taken, grad_clip, rms_eps, decays, partials,
+    PARAM: tl.constexpr, GRAD: tl.constexpr, ALIGNED: tl.constexpr, FORM: tl.constexpr,
+    KIND: tl.constexpr, OWN: tl.constexpr, COUNT: tl.constexpr, SUMMARISES: tl.constexpr,
+):  # fmt: skip
+    """Step the accumulators, and leave the tile's row of moments in `partials`."""
+    if tl.load(taken) == 0:
+        return
+    job, _, part = find_task(jobs, tasks)
+    slab, start, end, step, tile = find_tile(job, part, ALIGNED)
+    param, grad = elements(addresses, job, 0, PARAM, ALIGNED), elements(addresses, job, 1, GRAD, ALIGNED)
+    averages, rates = find_averages(job, KIND, FORM, ALIGNED), ()
+    for k in tl.static_range(len(averages)):
+        rates = rates + (tl.load(decays + 7 * tl.load(job + PARTICLE) + k),)
+    if FORM != FLAT:
+        sides = find_sides(job, means, slab, tile, FORM, ALIGNED)
+    if SUMMARISES:
+        # Sums are taken about the tile's first element, since a variance would drown in the rounding of a large mean.
+        first_at, first_mask, _, _ = find_block(tile, start, end, FORM)
+        first, origins = tl.min(tl.where(first_mask, first_at, 2**31 - 1)), ()
+        for k in tl.static_range(4):
+            origins = origins + (tl.load(averages[k] + first),)
+        tl.debug_barrier()
+    zeros, sums = tl.full((THREADS, 1), 0.0, tl.float32), ()
+    for _ in tl.static_range(COUNT + (9 if SUMMARISES else 1)):
+        sums = sums + (zeros,)
     while start < end:
-        at = start + tl.arange(0, CHUNK)
-        found = inputs(tensor, job, decays, means, at, at < end, write, grad_clip, rms_eps, KIND, True)
-        added = (sums[0] + found[0] * found[0],)
-        for i in tl.static_range(1, COUNT):
-            added = added + (sums[i] + tl.where(at < end, found[i] * found[i], 0.0),)
+        at, mask, number, has_row = find_block(tile, start, end, FORM)
+        g, before = read(grad + at, mask, GRAD), ()
+        p = moderate(read(param + at, mask, PARAM))
+        for k in tl.static_range(len(averages)):
+            before = before + (tl.load(averages[k] + at, mask, other=0.0),)
+        if FORM != FLAT:
+            of_sides = read_sides(sides, number, has_row)
+        if KIND == VELO:
+            g = clip(g, grad_clip)
+        values = (g, p)
+        for k in tl.static_range(len(averages)):
+            newest = g if KIND == MOMENTA or k < 3 else (g * g if k == 3 else g * g + 1e-30)
+            values = values + (rates[k] * before[k] + (1 - rates[k]) * newest,)
+            tl.store(averages[k] + at, values[2 + k], mask)
+        if FORM != FLAT:
+            values = values + of_sides
+        found, terms, weight = inputs(values, rms_eps, KIND, FORM), (), mask.to(tl.float32)
+        for i in tl.static_range(COUNT):
+            # At a masked element, only r and the sides' inputs are not 0.
+            terms = terms + (found[i] * weight * found[i] if i == 9 or i >= OWN else found[i] * found[i],)
+        terms = terms + (weight,)
+        if SUMMARISES:
+            for k in tl.static_range(4):
+                terms = terms + (before[k] - origins[k] * weight,)
+            for k in tl.static_range(4):
+                terms = terms + (terms[COUNT + 1 + k] * terms[COUNT + 1 + k],)
+        added = ()
+        for i in tl.static_range(len(sums)):
+            added = added + (sums[i] + tl.sum(terms[i], 1)[:, None],)
         sums = added
-        start += CHUNK
-    for i in tl.static_range(COUNT):
-        tl.store(out + i, tl.sum(sums[i]).to(tl.float64))
+        start += step
+    out, places, squares = partials + (tl.load(job + FIRST_TILE) + part) * MOMENTS, tl.arange(0, 32), ()
+    for i in tl.static_range(COUNT + 1):
+        squares = squares + (sums[i],)
+    numbers = tl.where(places == COUNT, ELEMENTS, input_number(job, places, OWN))
+    tl.store(out + numbers, tl.sum(side_by_side(squares, 5), 0).to(tl.float64), places <= COUNT)
+    if SUMMARISES:
+        count = tl.sum(sums[COUNT]).to(tl.float64)
+        for k in tl.static_range(4):
+            origin, total = origins[k].to(tl.float64), tl.sum(sums[COUNT + 1 + k]).to(tl.float64)
+            tl.store(out + ELEMENTS + 1 + k, total + count * origin)
+            tl.store(out + ELEMENTS + 5 + k, tl.sum(sums[COUNT + 5 + k]) + origin * (2 * total + count * origin))
 
 
 @triton.jit
@@ -161,79 +126,60 @@ def join_tiles(jobs, partials, moments):
     number = tl.program_id(0).to(tl.int64)
     first, count = tl.load(jobs + number * JOB_COLUMNS + FIRST_TILE), tl.load(jobs + number * JOB_COLUMNS + TILE_COUNT)
     columns = tl.arange(0, 64)
-    total = tl.zeros((ENTRIES, 64), tl.float64)
-    start = 0
+    total, start = tl.full((32, 64), 0.0, tl.float64), 0
     while start < count:
-        rows = (start + tl.arange(0, ENTRIES))[:, None]
-        total += tl.load(
-            partials + (first + rows) * MOMENTS + columns[None, :],
-            (rows < count) & (columns < MOMENTS)[None, :],
-            other=0.0,
-        )
-        start += ENTRIES
+        rows = (start + tl.arange(0, 32))[:, None]
+        is_real = (rows < count) & (columns < MOMENTS)[None, :]
+        total += tl.load(partials + (first + rows) * MOMENTS + columns[None, :], is_real, other=0.0)
+        start += 32
     tl.store(moments + number * MOMENTS + columns, tl.sum(total, 0), columns < MOMENTS)
-
-
-@triton.jit
-def run_network(
-    found, weights, scales, COUNT: tl.constexpr, HIDDEN: tl.constexpr, LAYERS: tl.constexpr, WIDTH: tl.constexpr
-):
-    """The outputs d and a. Units past HIDDEN, up to the power of two WIDTH, have zero weights."""
-    units = tl.arange(0, WIDTH)
-    real = units < HIDDEN
-    hidden = tl.load(weights + COUNT * HIDDEN + units, real, other=0.0)[None, :]
-    for i in tl.static_range(COUNT):
-        hidden = (
-            hidden + found[i][:, None] * (scales[i] * tl.load(weights + i * HIDDEN + units, real, other=0.0))[None, :]
-        )
-    weights += (COUNT + 1) * HIDDEN
-    for _ in tl.static_range(LAYERS - 1):
-        hidden = at_least(hidden, 0.0)
-        matrix = tl.load(weights + units[:, None] * HIDDEN + units[None, :], real[:, None] & real[None, :], other=0.0)
-        if WIDTH >= 16:
-            hidden = tl.dot(hidden, matrix, input_precision="ieee")
-        else:
-            hidden = tl.sum(hidden[:, :, None] * matrix[None, :, :], 1)
-        hidden += tl.load(weights + HIDDEN * HIDDEN + units, real, other=0.0)[None, :]
-        weights += (HIDDEN + 1) * HIDDEN
-    hidden = at_least(hidden, 0.0)
-    d = tl.sum(hidden * tl.load(weights + 2 * units, real, other=0.0)[None, :], 1) + tl.load(weights + 2 * HIDDEN)
-    a = tl.sum(hidden * tl.load(weights + 2 * units + 1, real, other=0.0)[None, :], 1) + tl.load(
-        weights + 2 * HIDDEN + 1
-    )
-    return d, a
 
 
 @triton.jit(
     do_not_specialize=["networks_per_particle", "networks_per_tensor", "gains_per_particle", "gains_per_tensor"]
 )
 def apply(
-    tensors, jobs, tiles, decays, means, taken, grad_clip, rms_eps, moments, norm_eps, exp_mult,
+    addresses, jobs, tasks, means, taken, grad_clip, rms_eps, moments, norm_eps, exp_mult, step_sizes, counts,
     networks, networks_per_particle, networks_per_tensor, gains, gains_per_particle, gains_per_tensor,
-    KIND: tl.constexpr, HIDDEN: tl.constexpr, LAYERS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PARAM: tl.constexpr, GRAD: tl.constexpr, ALIGNED: tl.constexpr, FORM: tl.constexpr,
+    KIND: tl.constexpr, OWN: tl.constexpr, COUNT: tl.constexpr,
+    HIDDEN: tl.constexpr, UNITS: tl.constexpr, LAYERS: tl.constexpr, KEEPS_PARAMS: tl.constexpr,
 ):  # fmt: skip
-    COUNT: tl.constexpr = 8 if KIND == MOMENTA else (30 if KIND == VELO else 28)
-    tensor, job, part = find_task(tensors, jobs, tiles)
-    particle, number = tl.load(job + PARTICLE), tl.load(job + TENSOR)
-    weights = networks + particle * networks_per_particle + number * networks_per_tensor
-    gain = tl.load(gains + particle * gains_per_particle + number * gains_per_tensor)
-    lr, weight_decay = setting(tensor, LR), setting(tensor, WEIGHT_DECAY)
-    own = moments + tl.load(tiles + 2 * tl.program_id(0)).to(tl.int64) * MOMENTS
-    elements = tl.load(own + ELEMENTS).to(tl.float32)
-    scales = ()
-    for i in tl.static_range(COUNT):
-        scales = scales + (tl.rsqrt(norm_eps + tl.load(own + i).to(tl.float32) / elements),)
-    start, write = part * TILE, (tl.load(taken) != 0) & (lr != 0)
-    end = tl.minimum(start + TILE, size_of(job).to(tl.int32))
+    """Compute the inputs again, run the network, and write the parameter."""
+    job, job_number, part = find_task(jobs, tasks)
+    sizes = step_sizes + 2 * tl.load(job + STEP_ROW)
+    lr, weight_decay = tl.load(sizes).to(tl.float32), tl.load(sizes + 1).to(tl.float32)
+    if (tl.load(taken) == 0) | (lr == 0):
+        return
+    slab, start, end, step, tile = find_tile(job, part, ALIGNED)
+    param, grad = elements(addresses, job, 0, PARAM, ALIGNED), elements(addresses, job, 1, GRAD, ALIGNED)
+    averages, own_moments = find_averages(job, KIND, FORM, ALIGNED), moments + job_number * MOMENTS
+    particle, tensor = tl.load(job + PARTICLE), tl.load(job + TENSOR)
+    weights = networks + particle * networks_per_particle + tensor * networks_per_tensor
+    gain, count = tl.load(gains + particle * gains_per_particle + tensor * gains_per_tensor), tl.load(counts + particle)
+    of_columns = ()
+    if FORM != FLAT:
+        sides = find_sides(job, means, slab, tile, FORM, ALIGNED)
+        of_columns = with_roots(sides[0])
+    if HIDDEN <= NARROW:
+        begun = begin_narrow(job, weights, own_moments, norm_eps, of_columns, tile[3], OWN, COUNT, HIDDEN)
+    else:
+        begun = begin_wide(job, weights, own_moments, norm_eps, OWN, COUNT, HIDDEN, UNITS)
     while start < end:
-        at = start + tl.arange(0, BLOCK)
-        found = inputs(tensor, job, decays, means, at, at < end, write, grad_clip, rms_eps, KIND, False)
-        d, a = run_network(found, weights, scales, COUNT, HIDDEN, LAYERS, WIDTH)
-        update = -gain * d * tl.exp(exp_mult * a)
-        # Threads that hold copies of an element must all have read it before one writes it.
-        tl.debug_barrier()
-        if tl.load(tensor + OUTPUT) != 0:
-            tl.store(floats(tensor, job, OUTPUT, size_of(job)) + at, update, at < end)
+        at, mask, number, has_row = find_block(tile, start, end, FORM)
+        g, p = read(grad + at, mask, GRAD), read(param + at, mask, PARAM)
+        values = (clip(g, grad_clip) if KIND == VELO else g, moderate(p))
+        for k in tl.static_range(len(averages)):
+            values = values + (tl.load(averages[k] + at, mask, other=0.0),)
+        if FORM != FLAT:
+            values = values + read_sides(sides, number, has_row)
+        if HIDDEN <= NARROW:
+            d, a = run_narrow(inputs(values, rms_eps, KIND, FORM), begun, weights, OWN, LAYERS, FORM)
         else:
-            write_param(tensor, job, at, found[1] + lr * (update - weight_decay * found[1]), (at < end) & write)
-        start += BLOCK
+            d, a = run_wide(values, rms_eps, begun, weights, KIND, HIDDEN, LAYERS, FORM)
+        update = -gain * d * tl.exp(exp_mult * a)
+        if KEEPS_PARAMS:
+            tl.store(grad + at, update, mask)
+        else:
+            write_rounded(param + at, p + lr * (update - weight_decay * values[1]), mask, at, count, PARAM)
+        start += step

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchlopt.learned.tensorwise import State
 
 
-class Situation(NamedTuple):
+class ControllerInput(NamedTuple):
     """What a controller sees. `controller` and `statistics` have one row for each tensor.
 
     Of the statistics, a rule gets those that it asks for: "param_mean_square", and "previous_moments",
@@ -21,8 +21,8 @@ class Situation(NamedTuple):
     statistics: dict[str, Tensor]
 
 
-class Steering(NamedTuple):
-    """The packed MLP and the gain, each with one row or one for each tensor; and the controller's next state."""
+class ControllerOutput(NamedTuple):
+    """The packed MLP and the gain, each with one row or one for each tensor; and the entries of state that change."""
 
     networks: Tensor
     gains: Tensor
