@@ -25,7 +25,7 @@ def learned(rule, **options):
 
 def exact_kfac(**settings):
     settings = {"estimation_mode": "ggn_exact", "inverse_update_period": 2} | settings
-    return lambda model, **more: torchlopt.KFAC(model, loss="mse", **settings, **more)
+    return lambda model, **more: torchlopt.KFAC(model, **{"loss": "mse"} | settings | more)
 
 
 def transform(model):

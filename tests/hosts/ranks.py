@@ -95,6 +95,21 @@ def kfac_without_ddp(folder, multi_device):
     return whole(model)
 
 
+def kfac_under_a_static_graph(folder, name):
+    """A probe from the criterion passes the node at which DDP averages its first gradients."""
+    model, criterion = DistributedDataParallel(make_model(), static_graph=True), nn.MSELoss()
+    optimizer = BUILDERS[name](model, loss=criterion)
+    for rows in halves():
+
+        def closure(rows=rows):
+            optimizer.zero_grad()
+            (loss := criterion(model(X[rows]).clone(), Y[rows])).backward()
+            return loss
+
+        optimizer.step(closure)
+    return whole(model)
+
+
 def kfac_with_a_nan_on_one_rank(folder):
     model = spread("ddp")
     optimizer = BUILDERS["kfac"](model)
@@ -137,6 +152,7 @@ MATCHING = {
     **{(checkpointed, "ddp", name, k, 3 * k): name for name in OPTIMIZERS for k in (1, 2)},
     **{(checkpointed, "fsdp2", name, k, 3): name for name in SHARDABLE for k in (1, 2)},
     **{(checkpointed, how, "helm", 1, 3): "helm" for how in ("ddp", "fsdp2")},
+    **{(kfac_under_a_static_graph, name): name for name in ("kfac", "adaptive")},
     (kfac_without_ddp, True): "kfac",
     (kfac_with_a_nan_on_one_rank,): "kfac",
 }

@@ -1,21 +1,42 @@
 """The exact quadratic model of one batch's loss, restricted to a few directions."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchlopt._precision import no_autocast, widen
+from torchlopt.kfac.capture import _autograd
+from torchlopt.kfac.capture.graph import find_upstream
 from torchlopt.kfac.losses.probes import Terms
 
 
-@contextmanager
-def twice_differentiable() -> Iterator[None]:
-    """A forward pass in here avoids the fused forms of attention, which have no second derivative."""
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
+class _UnfusedAttention:
+    """A forward pass in here avoids the fused forms of attention, which have no second derivative.
+
+    torch's switch is one for all threads, so the first to enter sets it and the last to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._switch = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._switch.enter_context(sdpa_kernel(SDPBackend.MATH))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._switch.close()
+
+
+TWICE_DIFFERENTIABLE = _UnfusedAttention()
 
 
 class Linearisation:
@@ -28,8 +49,9 @@ class Linearisation:
         self._losses, self._mode = losses, mode
         params = {key: param for key, param in params.items() if param.requires_grad}
         self._points = [torch.zeros_like(terms.z, requires_grad=True) for terms in losses]
-        with torch.enable_grad(), no_autocast(losses[0].z.device):
-            edges = [terms.edge for terms in losses]
+        edges = [terms.edge for terms in losses]
+        nodes = find_upstream(self, edges).nodes
+        with torch.enable_grad(), no_autocast(losses[0].z.device), _autograd.extra_backward(nodes):
             pulled = torch.autograd.grad(
                 edges, list(params.values()), self._points, create_graph=True, allow_unused=True
             )

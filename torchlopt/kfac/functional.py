@@ -15,7 +15,7 @@ from torchlopt._precision import check_supported, no_autocast, widen
 from torchlopt._random import GlobalDraws, copy_of, draw_seed, stream
 from torchlopt._tree import Tree, tree_flatten_named, tree_leaves, tree_map
 from torchlopt.kfac import step as control
-from torchlopt.kfac.adaptive import Linearisation, twice_differentiable
+from torchlopt.kfac.adaptive import TWICE_DIFFERENTIABLE, Linearisation
 from torchlopt.kfac.capture.graph import find_upstream
 from torchlopt.kfac.capture.recording import Recording
 from torchlopt.kfac.curvature.estimator import CurvatureEstimator
@@ -254,7 +254,7 @@ class Optimizer(Settings):
         self, params: Tree, batch: Any, func_state: Tree, rng: Generator
     ) -> tuple[dict[str, Tensor], _Result, list[Loss]]:
         leaves = {name: param.detach().requires_grad_() for name, param in _named(params).items()}
-        differentiable = twice_differentiable() if self._adapts_step else nullcontext()
+        differentiable = TWICE_DIFFERENTIABLE if self._adapts_step else nullcontext()
         with torch.enable_grad(), differentiable, Recording(self, leaves) as recording:
             result = self._call(_replaced(params, leaves), batch, func_state, rng)
         if not recording.losses or not all(loss.outputs.requires_grad for loss in recording.losses):

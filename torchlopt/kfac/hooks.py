@@ -1,6 +1,7 @@
 """`ModelHooks`: a forward pass is recorded, and counts once the user's backward pass reaches it."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,9 +21,7 @@ from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.losses.base import Loss
 from torchlopt.kfac.losses.criteria import Declaration, Declared, Objective
 from torchlopt.kfac.losses.probes import Terms
-
-# Our own backward passes reach the hooks on the outputs too, also those of another optimizer on the same model.
-_probing: list[None] = []
+from torchlopt.kfac.plan import DATA_PARALLEL
 
 
 class Request(NamedTuple):
@@ -70,7 +69,8 @@ class ModelHooks:
         self.ddp_groups: list[Any] = []
         self.unseen: set[int] = set()
         self._objective, self._request = objective, request
-        self._recording: Recording | None = None
+        # By thread: another may evaluate the model meanwhile.
+        self._recordings: dict[int, Recording] = {}
         self._backward: _Backward | None = None
         self._criterion_calls, self._paused = 0, False
         handles = [
@@ -99,32 +99,35 @@ class ModelHooks:
         return self._request() if torch.is_grad_enabled() and not self._paused else None
 
     def _close(self) -> Recording | None:
-        recording, self._recording = self._recording, None
+        recording = self._recordings.pop(threading.get_ident(), None)
         if recording is not None:
             recording.__exit__(None, None, None)
         return recording
 
-    def _before_model(self, *_: Any) -> None:
+    def _before_model(self, model: nn.Module, _: Any) -> None:
+        if _autograd.is_replica(model) and torch.is_grad_enabled():
+            raise RuntimeError(DATA_PARALLEL)
         # One is still open if the model calls itself, or after a KeyboardInterrupt.
         self._close()
-        if (ddp := _autograd.running_ddp()) is not None:
+        if (ddp := _autograd.running_ddp(model)) is not None:
             self.ddp_groups = [ddp.process_group]
         if (request := self._wanted()) is not None:
-            self._recording = Recording(self, request.params if request.blocks else {}).__enter__()
+            recording = Recording(self, request.params if request.blocks else {})
+            self._recordings[threading.get_ident()] = recording.__enter__()
 
     def _after_model(self, model: nn.Module, args: Any, output: Any) -> None:
-        if self._recording is None:
+        if (recording := self._recordings.get(threading.get_ident())) is None:
             return
         found: list[tuple[Tensor, Declaration]] = []
         first_new_node = _autograd.next_node_number()
         try:
             request = self._request()
             # The output is None if the forward pass raised.
-            if request is not None and output is not None and not self._recording.losses:
+            if request is not None and output is not None and not recording.losses:
                 # A criterion reports for itself, and the output stands in only if it is never called.
                 with suppress(*[ValueError] * bool(self._objective.criteria)):
                     found = self._objective.of_output(output, request.is_first)
-            found += [(loss.outputs, _registered(loss)) for loss in self._recording.losses]
+            found += [(loss.outputs, _registered(loss)) for loss in recording.losses]
         finally:
             self._close()
         if any(_autograd.is_made_since(z, first_new_node) for z, _ in found):
@@ -153,7 +156,8 @@ class ModelHooks:
         waiting = [declare]
 
         def reached(gradients: Sequence[Tensor | None]) -> None:
-            if waiting and not _probing and (gradient := gradients[number]) is not None:
+            # Probes reach this hook too, also those of another optimizer on the same model.
+            if waiting and not _autograd.is_probing() and (gradient := gradients[number]) is not None:
                 declare = waiting.pop()
                 if criterion_calls in (None, self._criterion_calls):
                     self._measure(GradientEdge(_autograd.running_node(), number), declare, gradient.detach())
@@ -165,16 +169,13 @@ class ModelHooks:
         if (request := self._request()) is None:
             return
         backward = self._backward_of(request)
-        _probing.append(None)
-        try:
+        with _autograd.probing():
             declared = declare(gradient)
             terms = Terms.of(declared.loss, 1 / declared.divisor, edge, declared.gradient)
             backward.weight = backward.weight or declared.divisor
             backward.estimator.add([terms], terms.z.shape[:1].numel())
             if request.linearise:
                 backward.linearisations.append(Linearisation([terms], request.params, request.mode))
-        finally:
-            _probing.pop()
 
     def _backward_of(self, request: Request) -> _Backward:
         if self._backward is None or self._backward.task != _autograd.backward_id():
@@ -188,6 +189,7 @@ class ModelHooks:
             _autograd.after_backward(functools.partial(self._finish, self._backward, _autograd.backward_keeps_graph()))
         return self._backward
 
+    @_autograd.runs_eagerly
     def _finish(self, backward: _Backward, keeps_graph: bool) -> None:
         self._backward = None
         sums = backward.estimator.finish()

@@ -16,14 +16,14 @@ from torchlopt._precision import no_autocast, widen
 from torchlopt._random import GlobalDraws, stream
 from torchlopt.kfac import settings as defaults
 from torchlopt.kfac import step as control
-from torchlopt.kfac.adaptive import twice_differentiable
+from torchlopt.kfac.adaptive import TWICE_DIFFERENTIABLE
 from torchlopt.kfac.blocks import EKFAC
 from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.curvature.window import WindowSums
 from torchlopt.kfac.hooks import ModelHooks, Passes, Request
 from torchlopt.kfac.losses.criteria import Objective
-from torchlopt.kfac.plan import Plan
+from torchlopt.kfac.plan import FLAT_PARAMETERS, Plan
 from torchlopt.optim.base import VersionedOptimizer, is_scalar, loss_for_step, only_asks_for_state, run_closure
 from torchlopt.optim.groups import Member, check_settings, members_of
 from torchlopt.optim.state import Entries, SplitState, restored
@@ -129,7 +129,7 @@ class KFAC(VersionedOptimizer):
             loss: Only reported.
         """
         draws = GlobalDraws(next(self._model.parameters()).device) if self._settings.use_adaptive_damping else None
-        with twice_differentiable() if self._settings._adapts_step else nullcontext():
+        with TWICE_DIFFERENTIABLE if self._settings._adapts_step else nullcontext():
             earlier = self._hooks.passes if self._hooks.passes.count else None
             result = run_closure(closure)
             if closure is not None and self._settings._adapts and self._hooks.passes is earlier:
@@ -161,10 +161,13 @@ class KFAC(VersionedOptimizer):
         members = self._tracked(members_of(self.param_groups))
         plan = self._cache.get("plan")
         if plan is None or not plan.is_for(members):
-            if plan is not None:
+            old, plan = plan, Plan(self._model, members, self._settings)
+            if old is not None:
+                if plan.looks_flattened and old.params and not old.looks_flattened:
+                    raise ValueError(FLAT_PARAMETERS)
                 # Sums are kept by the position of their block.
                 self._forget_run()
-            plan = self._cache["plan"] = Plan(self._model, members, self._settings)
+            self._cache["plan"] = plan
         return plan
 
     def _request(self) -> Request | None:
@@ -280,6 +283,8 @@ class KFAC(VersionedOptimizer):
             raise self._saw_nothing()
 
     def _saw_nothing(self) -> RuntimeError:
+        if self._plan().looks_flattened:
+            return RuntimeError(FLAT_PARAMETERS)
         return RuntimeError(
             "The parameters have gradients, but K-FAC saw no backward pass through the model's output. Call the module "
             "that you gave to KFAC as model(x), not model.forward(x) or its parts; compute the loss from its output "

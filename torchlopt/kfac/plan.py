@@ -8,11 +8,22 @@ from torch import Tensor, nn
 
 from torchlopt._distributed import is_sharded
 from torchlopt._precision import check_supported, working_dtype
+from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.capture.modules import uses_in
 from torchlopt.kfac.curvature.matrix import Curvature
 from torchlopt.kfac.settings import Settings
 from torchlopt.optim.groups import Member
 from torchlopt.optim.state import Entries, difference
+
+DATA_PARALLEL = (
+    "K-FAC cannot see the layers of the copies that nn.DataParallel makes of a model. Use DistributedDataParallel, or "
+    "one device. Hugging Face's Trainer applies nn.DataParallel whenever one process sees several GPUs: start it with "
+    "torchrun or accelerate launch, or set CUDA_VISIBLE_DEVICES=0."
+)
+FLAT_PARAMETERS = (
+    "K-FAC needs each layer's own parameters, and its groups hold flat vectors in their place, as under DeepSpeed's "
+    "ZeRO or FullyShardedDataParallel. Use DistributedDataParallel, or another optimizer."
+)
 
 
 class Plan:
@@ -20,6 +31,7 @@ class Plan:
 
     Attributes:
         has_stepped: The optimizer's state is known to be laid out for these blocks.
+        looks_flattened: The parameters are all vectors, and none is the model's.
     """
 
     def __init__(self, model: nn.Module, members: Mapping[str, Member], settings: Settings) -> None:
@@ -32,9 +44,17 @@ class Plan:
                     f"The parameter {names[key]!r} is sharded (a DTensor), and K-FAC needs whole layers. "
                     "Use DistributedDataParallel, or LearnedOptimizer, which works under FSDP2."
                 )
+            if _autograd.is_flat_parameter(param):
+                raise ValueError(FLAT_PARAMETERS)
             if nn.parameter.is_lazy(param):
                 raise ValueError(f"The parameter {names[key]!r} has no shape yet. Run the model once, then build KFAC.")
             check_supported(param, f"The {members[key].label}")
+        trained = set(map(id, self.params.values()))
+        for module in model.modules():
+            replicates = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+            if replicates and not trained.isdisjoint(map(id, module.parameters())):
+                raise ValueError(DATA_PARALLEL)
+        self.looks_flattened = {p.ndim for p in self.params.values()} == {1} and trained.isdisjoint(known)
         self.curvature = Curvature(self.params, names, uses_in(model, self.params), settings)
         self.has_stepped = False
         self._warned: set[int] = set()

@@ -1,15 +1,18 @@
 """The only module of K-FAC that touches the private names of torch's autograd, compiler and parallel wrappers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch._functorch.config
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 # Unlike `torch.compiler.disable`, it does not import the compiler.
 runs_eagerly = torch._disable_dynamo
+_PROBING = "torchlopt.kfac.probing"
 
 
 def backward_id() -> int:
@@ -67,6 +70,67 @@ def is_reentrant_checkpoint(node: Any) -> bool:
     return type(node).__name__ == "CheckpointFunctionBackward"
 
 
-def running_ddp() -> DistributedDataParallel | None:
-    """The wrapper whose forward pass is running."""
-    return DistributedDataParallel._active_ddp_module
+def running_ddp(model: nn.Module) -> DistributedDataParallel | None:
+    """The wrapper around `model` whose forward pass is running."""
+    # All threads share this attribute.
+    ddp = DistributedDataParallel._active_ddp_module
+    return ddp if ddp is not None and any(module is model for module in ddp.modules()) else None
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made this copy of a module."""
+    return getattr(module, "_is_replica", False)
+
+
+def is_flat_parameter(param: Tensor) -> bool:
+    """Whether FullyShardedDataParallel packed layers into this vector."""
+    return getattr(param, "_is_flat_param", False)
+
+
+def no_donated_buffers() -> AbstractContextManager[None]:
+    """What is compiled in here can be backpropagated twice: its backward pass does not overwrite what it saved."""
+    return torch._functorch.config.patch(donated_buffer=False)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def extra_backward(nodes: Iterable[Any]) -> Iterator[None]:
+    """Backward passes through `nodes` in here leave them ready for the user's."""
+    waiting = set()
+    for node in nodes:
+        kind = type(node).__name__
+        if kind == "CompiledFunctionBackward":
+            # Under `no_donated_buffers` this is left at None, which torch's own check takes for a donation.
+            metadata = getattr(node._forward_cls, "metadata", None)
+            if getattr(metadata, "bw_donated_idxs", []) is None:
+                metadata.bw_donated_idxs = []  # type: ignore[union-attr]
+        elif kind == "_DDPSinkBackward":
+            ddp = node.ddp_weakref()
+            if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued:
+                waiting.add(ddp)
+    # A static graph averages its first gradients at the end of whichever pass reaches the sink first.
+    for ddp in waiting:
+        ddp._static_graph_delay_allreduce_enqueued = True
+    try:
+        yield
+    finally:
+        for ddp in waiting:
+            ddp._static_graph_delay_allreduce_enqueued = False
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """Mark the backward passes that a hook starts in here.
+
+    The engine carries this mark with each pass. A `threading.local` would not do, since the passes of all threads
+    take turns on one worker thread for each GPU.
+    """
+    torch._C._stash_obj_in_tls(_PROBING, True)
+    try:
+        yield
+    finally:
+        torch._C._stash_obj_in_tls(_PROBING, False)
+
+
+def is_probing() -> bool:
+    """Whether the running backward pass was started under `probing`."""
+    return torch._C._is_key_in_tls(_PROBING) and torch._C._get_obj_in_tls(_PROBING)

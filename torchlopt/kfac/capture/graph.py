@@ -4,17 +4,18 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 
 from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.capture.calls import Call
 
 
 class Upstream(NamedTuple):
-    """What some outputs depend on: the calls at each edge, and the `id` of each leaf tensor."""
+    """What some outputs depend on: the calls at each edge, the `id` of each leaf tensor, and every node."""
 
     calls: list[tuple[GradientEdge, list[Call]]]
     leaves: set[int]
+    nodes: set[Node]
 
 
 def mark(owner: object, output: Tensor, call: Call) -> None:
@@ -35,9 +36,8 @@ def forget(owner: object, edges: Iterable[GradientEdge]) -> None:
 
 def find_upstream(owner: object, edges: Iterable[GradientEdge]) -> Upstream:
     """Walk the graph from `edges` to its leaves."""
-    found = Upstream([], set())
     waiting = list(dict.fromkeys(edge.node for edge in edges))
-    seen = set(waiting)
+    found = Upstream([], set(), set(waiting))
     while waiting:
         node = waiting.pop()
         if _autograd.is_reentrant_checkpoint(node):
@@ -49,8 +49,8 @@ def find_upstream(owner: object, edges: Iterable[GradientEdge]) -> Upstream:
             found.leaves.add(id(leaf))
         found.calls.extend((GradientEdge(node, number), calls) for number, calls in _marks(node).get(owner, {}).items())
         for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
+            if parent is not None and parent not in found.nodes:
+                found.nodes.add(parent)
                 waiting.append(parent)
     return found
 

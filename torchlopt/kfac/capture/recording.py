@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from torchlopt.kfac.losses.base import Loss
 class _Open(threading.local):
     def __init__(self) -> None:
         self.recordings: list[Recording] = []
+        self.while_any_is_open = ExitStack()
 
 
 OPEN = _Open()
@@ -39,6 +41,8 @@ class Recording(TorchFunctionMode):
         self._module_hook: Any = None
 
     def __enter__(self) -> "Recording":
+        if not OPEN.recordings:
+            OPEN.while_any_is_open.enter_context(_autograd.no_donated_buffers())
         OPEN.recordings.append(self)
         if LAYER_TYPES:
             self._module_hook = nn.modules.module.register_module_forward_hook(self._module_ran)
@@ -49,7 +53,11 @@ class Recording(TorchFunctionMode):
         if self._module_hook is not None:
             self._module_hook.remove()
         OPEN.recordings.remove(self)
+        if not OPEN.recordings:
+            OPEN.while_any_is_open.close()
 
+    # A compiled graph would hide a layer's node, and the gradient of an output that a loss in the same graph reads.
+    @_autograd.runs_eagerly
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _OPERATIONS:
             return self._run(func, types, args, kwargs or {})
@@ -102,8 +110,6 @@ class Recording(TorchFunctionMode):
         use = Use("scale_and_shift", self.slot(scale), self.slot(shift), by_hand=by_hand)
         return ScaleCall(use, y, normalised, trailing)
 
-    # A compiled graph would hide the operation's node.
-    @_autograd.runs_eagerly
     def _run(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             return self._attention(types, args, kwargs)

@@ -11,8 +11,9 @@ from torch.autograd.graph import GradientEdge
 from torchlopt._precision import no_autocast, widen, working_dtype
 from torchlopt.kfac.blocks import EKFAC, Block
 from torchlopt.kfac.blocks.base import add_into
+from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.capture.calls import Call
-from torchlopt.kfac.capture.graph import find_upstream
+from torchlopt.kfac.capture.graph import Upstream, find_upstream
 from torchlopt.kfac.capture.layer_grads import LayerGrads
 from torchlopt.kfac.capture.layers import Slot
 from torchlopt.kfac.curvature.sums import Sums
@@ -43,10 +44,11 @@ class CurvatureEstimator:
     def add(self, losses: Sequence[Terms], batch_size: int) -> None:
         """Backpropagate the probes of `losses`, whose graph must still be whole."""
         self._batch_size = max(batch_size, 1)
-        targets = self._find_targets(losses)
+        upstream = find_upstream(self._owner, [terms.edge for terms in losses])
+        targets = self._find_targets(losses, upstream)
         if not targets:
             return
-        with no_autocast(losses[0].z.device):
+        with no_autocast(losses[0].z.device), _autograd.extra_backward(upstream.nodes):
             self._sums.loss_scale += float(sum(terms.total_weight() for terms in losses))
             if not is_exact(self._mode):
                 self._backpropagate(losses, [single_probe(self._mode, terms, self._key) for terms in losses], targets)
@@ -62,9 +64,8 @@ class CurvatureEstimator:
             self._measure()
         return self._sums
 
-    def _find_targets(self, losses: Sequence[Terms]) -> list[tuple[Any, list[Any]]]:
+    def _find_targets(self, losses: Sequence[Terms], upstream: Upstream) -> list[tuple[Any, list[Any]]]:
         """What to differentiate with respect to, each with the calls or the key that its gradient belongs to."""
-        upstream = find_upstream(self._owner, [terms.edge for terms in losses])
         self.edges += [edge for edge, _ in upstream.calls]
         by_slot: dict[Slot | None, list[Call]] = defaultdict(list)
         for _, calls in upstream.calls:
