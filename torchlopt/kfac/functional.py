@@ -61,6 +61,8 @@ class Optimizer(Settings):
         num_burnin_steps: Batches that feed the curvature before the first step.
         estimation_mode: How the curvature is probed.
         curvature_ema: The decay of the moving averages, per curvature update.
+        robust_curvature: Leave rows that reach no loss out of the input factors, and shrink a batch's statistic that
+            is far larger than its average. Off, the factors are kfac-jax's.
         curvature_update_period, inverse_update_period: Steps between curvature updates, and between inversions.
         use_exact_inverses: Diagonalise the factors, in place of splitting the damping between them.
         max_factor_size: A factor of more features keeps only its diagonal.
@@ -172,7 +174,9 @@ class Optimizer(Settings):
         sums = None
         if self._curvature_due(state.shared):
             probes = stream(*labels if rng is None else (draw_seed(rng), ranks.rank), 0, device=device)
-            estimator = CurvatureEstimator(self, curvature.blocks, leaves, self.estimation_mode, probes)
+            estimator = CurvatureEstimator(
+                self, curvature.blocks, leaves, self.estimation_mode, probes, self.robust_curvature
+            )
             estimator.add(terms, batch_size)
             sums = estimator.finish()
         linear = [(Linearisation(terms, leaves, self.estimation_mode), 1.0)] if self._adapts_step else []

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     params: Mapping[str, Tensor]
     blocks: Sequence[Block]
     mode: str
+    drops_filler: bool
     key: Callable[[int], Generator]
     linearise: bool
     is_first: bool
@@ -183,7 +184,7 @@ class ModelHooks:
             if self.passes.abandoned or (self.passes.count and not _any_gradient(request.params)):
                 self.passes = Passes()
             estimator = CurvatureEstimator(
-                self, request.blocks, request.params, request.mode, request.key(self.passes.count)
+                self, request.blocks, request.params, request.mode, request.key(self.passes.count), request.drops_filler
             )
             self._backward = _Backward(estimator)
             _autograd.after_backward(functools.partial(self._finish, self._backward, _autograd.backward_keeps_graph()))

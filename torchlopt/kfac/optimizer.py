@@ -56,7 +56,7 @@ class KFAC(VersionedOptimizer):
         norm_constraint: A cap on `lr**2 * p @ gradient`. "auto" follows `lr` and the loss's scale; None is off.
         multi_device: Average over processes. By default, over those of a DistributedDataParallel around the model.
         **settings: The other arguments of `kfac.Optimizer` that do not concern `loss_fn`, schedules or donation.
-            There is no burn-in by default, and with neither period given both grow as training goes on.
+            By default there is no burn-in, `robust_curvature` is on, and both periods grow as training goes on.
     """
 
     def __init__(
@@ -85,7 +85,9 @@ class KFAC(VersionedOptimizer):
         self._settings, rates = defaults.resolve(lr, damping, momentum, norm_constraint, multi_device, settings)
         self._model = model.module if isinstance(model, DistributedDataParallel) else model
         empirical = self._settings.estimation_mode == "fisher_empirical"
-        self._objective = Objective(loss, reduction, class_dim, output_fn, grad_scaler, empirical)
+        self._objective = Objective(
+            loss, reduction, class_dim, output_fn, grad_scaler, empirical, self._settings.robust_curvature
+        )
         if rates["damping"] is None and self._objective.is_one_mean:
             rates["damping"] = defaults.DAMPING
         # What the last step reports, and under MultiSteps the open "window" and the wrapper's "ranks".
@@ -185,6 +187,7 @@ class KFAC(VersionedOptimizer):
             plan.params,
             plan.curvature.blocks if measures else [],
             settings.estimation_mode,
+            settings.robust_curvature,
             lambda number: stream(*labels, earlier + number, device=device),
             settings._adapts_step,
             is_first=not counters["loss_scale"],

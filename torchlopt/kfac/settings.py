@@ -22,6 +22,7 @@ class Settings:
     num_burnin_steps: int = 10
     estimation_mode: str = "fisher_gradients"
     curvature_ema: float = 0.95
+    robust_curvature: bool = False
     curvature_update_period: int = 1
     inverse_update_period: int = 5
     use_exact_inverses: bool = False
@@ -137,6 +138,7 @@ class DropInSettings(Settings):
     """`multi_device` may be None, for automatic."""
 
     num_burnin_steps: int = 0
+    robust_curvature: bool = True
     scales_constraint: bool = False
     grows_periods: bool = False
 

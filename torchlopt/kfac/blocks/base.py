@@ -56,12 +56,12 @@ class Block(ABC):
         """Every sum that a batch can give."""
         return self.state_shapes()
 
-    def measure_inputs(self, grads: LayerGrads) -> Tensors:
+    def measure_inputs(self, evidence: LayerGrads) -> Tensors:
         """The sums that are the same for every probe."""
         return {}
 
     @abstractmethod
-    def measure(self, grads: LayerGrads) -> Tensors:
+    def measure(self, evidence: LayerGrads) -> Tensors:
         """One probe's sums."""
 
     def statistics(self, sums: Tensors) -> Tensors:
@@ -79,6 +79,11 @@ class Block(ABC):
     @abstractmethod
     def multiply(self, state: BlockState, matrices: Tensor) -> Tensor:
         """The undamped block times `matrices`."""
+
+
+def total_trace(name: str, value: Tensor) -> Tensor:
+    """The sum of the diagonals of a block's entry `name`, which holds matrices or only their diagonals."""
+    return (value.diagonal(dim1=1, dim2=2) if value.ndim == 3 and name not in ("D", "scales") else value).sum()
 
 
 def add_into(total: dict[Any, Tensor], more: Mapping[Any, Tensor]) -> None:

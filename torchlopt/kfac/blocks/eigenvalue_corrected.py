@@ -21,14 +21,14 @@ class EKFAC(Kronecker):
     def state_shapes(self) -> Shapes:
         return super().state_shapes() | {"scales": self.layer.shape}
 
-    def measure_scales(self, state: BlockState, grads: LayerGrads) -> Tensor:
+    def measure_scales(self, state: BlockState, evidence: LayerGrads) -> Tensor:
         """One probe's share of the diagonal."""
 
         def rotate(side: int, rows: Tensor) -> Tensor:
             vectors = state.get(f"{self._sides[side]}_vectors")
             return rows if vectors is None else torch.einsum("ntgi,gij->ntgj", rows, vectors)
 
-        return grads.squared_gradients(rotate)
+        return evidence.squared_gradients(rotate)
 
     def multiply(self, state: BlockState, matrices: Tensor) -> Tensor:
         return self._scaled_in_eigenbasis(state, matrices, self._eigenvalues(state))

@@ -1,6 +1,7 @@
 """Kronecker-factored blocks. A factor is a stack of matrices, one for each group, or of their diagonals."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,20 +44,20 @@ class Kronecker(Block):
             }
         return shapes
 
-    def measure_inputs(self, grads: LayerGrads) -> Tensors:
+    def measure_inputs(self, evidence: LayerGrads) -> Tensors:
         sums: Tensors = {}
-        for call, d in grads.matrix_calls():
+        for call, d in evidence.matrix_calls():
             kind, (side, _) = self._kind(call)
-            total, rows = self._input_sum(call, d.dtype, self._diagonal[side], grads.batch_size)
-            add_into(sums, {f"{INPUT}{kind}A": total, f"{INPUT}{kind}rows": d.new_full((), rows)})
+            total, rows = self._input_sum(call, d.dtype, self._diagonal[side], evidence.batch_size)
+            add_into(sums, {f"{INPUT}{kind}A": total, f"{INPUT}{kind}rows": d.new_zeros(()) + rows})
         return sums
 
-    def measure(self, grads: LayerGrads) -> Tensors:
+    def measure(self, evidence: LayerGrads) -> Tensors:
         sums: Tensors = {}
-        for call, d in grads.matrix_calls():
+        for call, d in evidence.matrix_calls():
             kind, (_, side) = self._kind(call)
-            add_into(sums, {f"{kind}G": self._output_sum(call, d, self._diagonal[side], grads.batch_size)})
-        for stack in grads.whole_gradients():
+            add_into(sums, {f"{kind}G": self._output_sum(call, d, self._diagonal[side], evidence.batch_size)})
+        for stack in evidence.whole_gradients():
             # With no rows to go by, the factors are the two partial traces of the gradients' outer products.
             stack = stack.mT if self.layer.transposed else stack
             outputs, inputs = stack.permute(0, 3, 1, 2).flatten(0, 1), stack.transpose(1, 2).flatten(0, 1)
@@ -130,7 +131,7 @@ class Kronecker(Block):
         """The prefix of a call's sums, and the factors that its inputs and its outputs feed."""
         return ("", ("A", "G")) if call.use.transposed == self.layer.transposed else (_SWAPPED, ("G", "A"))
 
-    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, int]:
+    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, Any]:
         return call.input_sum(dtype, diagonal, appended_to(call, self.layer)), call.count_rows()
 
     def _output_sum(self, call: MatrixCall, d: Tensor, diagonal: bool, batch_size: int) -> Tensor:
@@ -164,9 +165,15 @@ class Kronecker(Block):
 class KroneckerReduce(Kronecker):
     """For models that pool over positions: each example is one row, with a averaged and d summed over positions."""
 
-    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, int]:
-        rows = call.by_example(call.input_rows(dtype), batch_size).mean(1)
-        return second_moments(rows, diagonal, appended_to(call, self.layer)), len(rows)
+    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, Any]:
+        rows = call.by_example(call.input_rows(dtype), batch_size)
+        count: Tensor | int
+        if call.counted is None:
+            means, count = rows.mean(1), len(rows)
+        else:
+            positions = call.by_example(call.counted, batch_size).sum(1)
+            means, count = rows.sum(1) / _nonzero(positions)[:, None, None], positions.count_nonzero()
+        return second_moments(means, diagonal, appended_to(call, self.layer), count), count
 
     def _output_sum(self, call: MatrixCall, d: Tensor, diagonal: bool, batch_size: int) -> Tensor:
         return second_moments(call.by_example(call.output_rows(d), batch_size).sum(1), diagonal)

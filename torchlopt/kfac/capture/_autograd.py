@@ -89,7 +89,7 @@ def is_flat_parameter(param: Tensor) -> bool:
 
 def no_donated_buffers() -> AbstractContextManager[None]:
     """What is compiled in here can be backpropagated twice: its backward pass does not overwrite what it saved."""
-    return torch._functorch.config.patch(donated_buffer=False)  # type: ignore[attr-defined]
+    return torch._functorch.config.patch(donated_buffer=False)
 
 
 @contextmanager

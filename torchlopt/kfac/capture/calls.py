@@ -1,8 +1,10 @@
 """Recorded calls of layers. Each turns its input a, and a probe's gradient d at its output, into rows."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from torchlopt._precision import widen
 from torchlopt.kfac.capture.layers import MATRIX_TAGS, Layer, Use
-from torchlopt.kfac.capture.patches import ConvGeometry, patch_moments, patches
+from torchlopt.kfac.capture.patches import ConvGeometry, patch_moments, patches, pixels_read, positions_reading
 from torchlopt.linalg import gram
 
 
@@ -39,7 +41,13 @@ class Call(ABC):
 
 
 class MatrixCall(Call):
-    """A weight applied to rows. Rows have the shape (rows, groups, features)."""
+    """A weight applied to rows. Rows have the shape (rows, groups, features).
+
+    Attributes:
+        counted: Which rows count, if not all do. The inputs of the others are taken as zeros.
+    """
+
+    counted: Tensor | None = None
 
     @abstractmethod
     def input_rows(self, dtype: torch.dtype) -> Tensor:
@@ -54,12 +62,26 @@ class MatrixCall(Call):
         """Part the axis of rows into examples and positions."""
 
     @abstractmethod
-    def count_rows(self) -> int:
-        """R."""
+    def total_rows(self) -> int:
+        """How many rows there are."""
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
-        """The sum of a a^T, or its diagonal. Unless `appended` is None, each a ends in that value."""
-        return second_moments(self.input_rows(dtype), diagonal, appended)
+    def count_rows(self) -> Tensor | int:
+        """How many rows count."""
+        return self.total_rows() if self.counted is None else self.counted.sum()
+
+    def reached_rows(self, d: Tensor) -> Tensor:
+        """For each row, whether the probe has a gradient there."""
+        return torch.linalg.vector_norm(d.reshape(-1, self.shape[-1]), dim=1) != 0
+
+    def restricted_to(self, reached: Tensor) -> Self:
+        """This call without the inputs of the other rows, whatever they hold."""
+        call = copy.copy(self)
+        call.counted = reached
+        return call
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
+        """The sum of a a^T, or its diagonal. Unless `appended` is None, each a ends in that 0 or 1."""
+        return second_moments(self.input_rows(dtype), diagonal, appended, self.count_rows())
 
     def output_sum(self, d: Tensor, diagonal: bool) -> Tensor:
         """The sum of d d^T, or its diagonal."""
@@ -83,13 +105,14 @@ class DenseCall(MatrixCall):
         inputs: Tensor,
         columns: slice = slice(None),
         sequences: int | None = None,
-        memo: dict[tuple[bool, float | None], Tensor] | None = None,
+        memo: dict[tuple[bool, int | None], Tensor] | None = None,
     ) -> None:
         super().__init__(use, output)
         self._inputs, self._columns, self._sequences, self._memo = inputs.detach(), columns, sequences, memo
 
     def input_rows(self, dtype: torch.dtype) -> Tensor:
-        return self._inputs.reshape(-1, 1, self._inputs.shape[-1]).to(dtype)
+        rows = self._inputs.reshape(-1, 1, self._inputs.shape[-1])
+        return (rows if self.counted is None else rows.where(self.counted[:, None, None], 0)).to(dtype)
 
     def output_rows(self, d: Tensor) -> Tensor:
         return d.reshape(-1, 1, self.shape[-1])[..., self._columns]
@@ -99,10 +122,16 @@ class DenseCall(MatrixCall):
             return rows.unflatten(0, (-1, self._sequences)).transpose(0, 1)
         return _by_example(rows, self.shape[:-1], batch_size)
 
-    def count_rows(self) -> int:
+    def total_rows(self) -> int:
         return self.shape[:-1].numel()
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
+    def restricted_to(self, reached: Tensor) -> Self:
+        if self._memo is not None:
+            # An earlier backward pass through this graph may have reached other rows.
+            self._memo.clear()
+        return super().restricted_to(reached)
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
         if self._memo is None:
             return super().input_sum(dtype, diagonal, appended)
         if (diagonal, appended) not in self._memo:
@@ -120,7 +149,8 @@ class EmbeddingCall(MatrixCall):
 
     def input_rows(self, dtype: torch.dtype) -> Tensor:
         rows = torch.zeros(len(self._tokens), self._vocabulary, dtype=dtype, device=self._tokens.device)
-        return self._unpadded(rows.scatter_(1, self._tokens[:, None], 1))
+        rows.scatter_(1, self._tokens[:, None], 1)
+        return self._unpadded(rows if self.counted is None else rows.mul_(self.counted[:, None]))
 
     def output_rows(self, d: Tensor) -> Tensor:
         return self._unpadded(d.reshape(-1, self.shape[-1]))
@@ -128,11 +158,13 @@ class EmbeddingCall(MatrixCall):
     def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
         return _by_example(rows, self.shape[:-1], batch_size)
 
-    def count_rows(self) -> int:
+    def total_rows(self) -> int:
         return len(self._tokens)
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
-        counts = torch.bincount(self._tokens, minlength=self._vocabulary + (appended is not None)).to(dtype)
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
+        size = self._vocabulary + (appended is not None)
+        tokens = self._tokens if self.counted is None else self._tokens.where(self.counted, size)
+        counts = torch.bincount(tokens, minlength=size)[:size].to(dtype)
         if self._padding is not None:
             counts[self._padding] = 0
         return (counts if diagonal else counts.diag()).unsqueeze(0)
@@ -149,9 +181,10 @@ class ConvCall(MatrixCall):
         self._geometry = geometry
         self._images = images.detach() if images.ndim == len(geometry.kernel) + 2 else images.detach().unsqueeze(0)
         self._positions = self.shape[-len(geometry.kernel) :].numel()
+        self._read: Tensor | None = None
 
     def input_rows(self, dtype: torch.dtype) -> Tensor:
-        return patches(self._images.to(dtype), self._geometry)
+        return patches(self._counted_images(dtype), self._geometry)
 
     def output_rows(self, d: Tensor) -> Tensor:
         return self._by_channel(d).permute(0, 3, 1, 2).flatten(0, 1)
@@ -159,13 +192,26 @@ class ConvCall(MatrixCall):
     def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
         return rows.unflatten(0, (len(self._images), -1))
 
-    def count_rows(self) -> int:
+    def total_rows(self) -> int:
         return len(self._images) * self._positions
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: float | None) -> Tensor:
+    def reached_rows(self, d: Tensor) -> Tensor:
+        planes = d.reshape(len(self._images), -1, self._positions)
+        # On a CPU a norm over this axis is many times slower.
+        return (planes.abs().sum(1) != 0).flatten()
+
+    def restricted_to(self, reached: Tensor) -> Self:
+        """Patches overlap. So it drops the pixels that no reached row reads, and the rows that are then empty."""
+        positions = reached.view(len(self._images), 1, *self.shape[-len(self._geometry.kernel) :])
+        read = pixels_read(positions, self._geometry, self._images.shape[2:])
+        call = super().restricted_to(reached | positions_reading(read, self._geometry).flatten())
+        call._read = read
+        return call
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
         if diagonal:
             return super().input_sum(dtype, diagonal, appended)
-        products, sums = patch_moments(self._images.to(dtype), self._geometry)
+        products, sums = patch_moments(self._counted_images(dtype), self._geometry)
         return (
             products if appended is None else _border(F.pad(products, (0, 1, 0, 1)), sums, self.count_rows(), appended)
         )
@@ -176,6 +222,9 @@ class ConvCall(MatrixCall):
             return super().output_sum(d, diagonal)
         # One product per example needs no transposed copy of d.
         return (planes @ planes.mT).sum(0)
+
+    def _counted_images(self, dtype: torch.dtype) -> Tensor:
+        return (self._images if self._read is None else self._images.where(self._read, 0)).to(dtype)
 
     def _by_channel(self, d: Tensor) -> Tensor:
         return d.reshape(len(self._images), self._geometry.groups, -1, self._positions)
@@ -199,12 +248,18 @@ class ScaleCall(Call):
         return self.shift_gradients(d * widen(self._normalised()), batch_size)
 
 
-def second_moments(rows: Tensor, diagonal: bool, appended: float | None = None) -> Tensor:
-    """The sum of row row^T for each group, or its diagonal. Unless `appended` is None, each row ends in that value."""
-    count, groups, width = rows.shape
+def second_moments(rows: Tensor, diagonal: bool, appended: int | None = None, count: Tensor | int = 0) -> Tensor:
+    """The sum of row row^T for each group, or its diagonal.
+
+    Unless `appended` is None, `count` of the rows end in that 0 or 1. The others must be zeros.
+    """
+    _, groups, width = rows.shape
     if diagonal:
         squares = rows.square().sum(0)
-        return squares if appended is None else F.pad(squares, (0, 1), value=count * appended**2)
+        if appended is not None:
+            squares = F.pad(squares, (0, 1))
+            squares[:, -1] = count * appended
+        return squares
     if appended is None:
         return gram(rows.transpose(0, 1))
     products = rows.new_empty(groups, width + 1, width + 1)
@@ -212,9 +267,9 @@ def second_moments(rows: Tensor, diagonal: bool, appended: float | None = None) 
     return _border(products, rows.sum(0), count, appended)
 
 
-def _border(products: Tensor, sums: Tensor, count: int, appended: float) -> Tensor:
+def _border(products: Tensor, sums: Tensor, count: Tensor | int, appended: int) -> Tensor:
     products[:, -1, :-1] = products[:, :-1, -1] = appended * sums
-    products[:, -1, -1] = count * appended**2
+    products[:, -1, -1] = count * appended
     return products
 
 

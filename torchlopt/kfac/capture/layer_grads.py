@@ -81,9 +81,9 @@ class LayerGrads(NamedTuple):
         return sum(squares[1:], squares[0]).contiguous()
 
 
-def appended_to(call: Call, layer: Layer) -> float | None:
+def appended_to(call: Call, layer: Layer) -> int | None:
     """The input that stands for the layer's bias: 1, or 0 in a call that does not train it. None with no bias."""
-    return None if layer.bias is None else float(call.use.bias == layer.bias)
+    return None if layer.bias is None else int(call.use.bias == layer.bias)
 
 
 def _products(left: Tensor, right: Tensor) -> Iterator[Tensor]:

@@ -1,10 +1,12 @@
 """The input patches of a convolution of any rank, and their Gram matrix."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchlopt.linalg import gram
@@ -63,6 +65,27 @@ def patch_moments(images: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tenso
     taps = math.prod(geometry.kernel)
     products = products.view(groups, taps, width // taps, taps, width // taps).permute(0, 2, 1, 4, 3)
     return products.reshape(groups, width, width), sums.view(groups, taps, -1).mT.reshape(groups, width)
+
+
+def pixels_read(positions: Tensor, geometry: ConvGeometry, size: Sequence[int]) -> Tensor:
+    """Which pixels of images of `size` the marked output positions read. Both masks have one channel."""
+    for axis, (length, (before, after)) in enumerate(zip(size, geometry.padding, strict=True)):
+        marked, stride = positions.movedim(axis + 2, 0), geometry.stride[axis]
+        padded = marked.new_zeros(before + length + after, *marked.shape[1:])
+        for tap in range(geometry.kernel[axis]):
+            padded[tap * geometry.dilation[axis] :: stride][: len(marked)] |= marked
+        positions = padded[before : before + length].movedim(0, axis + 2)
+    return positions
+
+
+def positions_reading(pixels: Tensor, geometry: ConvGeometry) -> Tensor:
+    """Which output positions read a marked pixel. The mask has one channel."""
+    for axis, sides in enumerate(geometry.padding):
+        padded = F.pad(pixels.movedim(axis + 2, 0), (0, 0) * (pixels.ndim - 1) + sides)
+        span = geometry.dilation[axis] * (geometry.kernel[axis] - 1) + 1
+        taps = padded.unfold(0, span, geometry.stride[axis])[..., :: geometry.dilation[axis]]
+        pixels = functools.reduce(torch.logical_or, taps.unbind(-1)).movedim(0, axis + 2)
+    return pixels
 
 
 def _rows(images: Tensor, geometry: ConvGeometry) -> Tensor:

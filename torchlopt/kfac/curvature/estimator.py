@@ -9,10 +9,10 @@ from torch import Generator, Tensor
 from torch.autograd.graph import GradientEdge
 
 from torchlopt._precision import no_autocast, widen, working_dtype
-from torchlopt.kfac.blocks import EKFAC, Block
+from torchlopt.kfac.blocks import EKFAC, Block, Kronecker
 from torchlopt.kfac.blocks.base import add_into
 from torchlopt.kfac.capture import _autograd
-from torchlopt.kfac.capture.calls import Call
+from torchlopt.kfac.capture.calls import Call, MatrixCall
 from torchlopt.kfac.capture.graph import Upstream, find_upstream
 from torchlopt.kfac.capture.layer_grads import LayerGrads
 from torchlopt.kfac.capture.layers import Slot
@@ -23,19 +23,32 @@ from torchlopt.kfac.losses.probes import Terms, exact_probes, is_exact, single_p
 class CurvatureEstimator:
     """Losses can be added one by one, as a backward pass reaches them. Their curvatures add up.
 
+    If `drops_filler`, a layer's input factor is the mean over only those rows that some probe reached.
+
     Attributes:
         edges: Where calls were found.
         unseen: The tagged blocks that had to be measured from their gradient, for want of a call.
     """
 
-    def __init__(self, owner: object, blocks: Sequence[Block], params: Mapping[str, Tensor], mode: str, key: Generator):
+    def __init__(
+        self,
+        owner: object,
+        blocks: Sequence[Block],
+        params: Mapping[str, Tensor],
+        mode: str,
+        key: Generator,
+        drops_filler: bool,
+    ):
         self.edges: list[GradientEdge] = []
         self.unseen: set[int] = set()
         self._owner, self._blocks, self._params, self._mode, self._key = owner, blocks, params, mode, key
         self._sums = Sums(weight=1.0)
         self._calls: dict[int, dict[Call, None]] = defaultdict(dict)
         self._by_gradient: set[int] = set()
-        self._inputs_seen: set[tuple[int, Call]] = set()
+        self._drops_filler = drops_filler
+        # By block, the last gradient at each call. By call, the rows that any probe has reached.
+        self._outputs: dict[int, dict[Call, Tensor]] = {}
+        self._reached: dict[MatrixCall, Tensor] = {}
         # The present probe's gradient, by call or by the key of a parameter.
         self._gradients: dict[Call | str, Tensor] = {}
         self._batch_size = 1
@@ -62,6 +75,7 @@ class CurvatureEstimator:
         """The batch's sums, with a weight of 1."""
         with no_autocast(next(iter(self._params.values())).device):
             self._measure()
+            self._measure_inputs()
         return self._sums
 
     def _find_targets(self, losses: Sequence[Terms], upstream: Upstream) -> list[tuple[Any, list[Any]]]:
@@ -119,10 +133,24 @@ class CurvatureEstimator:
             if not outputs and not is_whole:
                 continue
             grads = LayerGrads(layer, outputs, layer.join(gradients) if is_whole else None, self._batch_size)
-            new = {call: d for call, d in outputs.items() if (index, call) not in self._inputs_seen}
-            self._inputs_seen.update((index, call) for call in new)
-            sums = self._sums.blocks.setdefault(index, {})
-            add_into(sums, block.measure_inputs(grads._replace(outputs=new)))
-            add_into(sums, block.measure(grads))
+            add_into(self._sums.blocks.setdefault(index, {}), block.measure(grads))
+            self._outputs.setdefault(index, {}).update(outputs)
+            if self._drops_filler and isinstance(block, Kronecker):
+                self._note_rows(grads)
             if isinstance(block, EKFAC):
                 self._sums.kept.append((index, grads, 1.0))
+
+    def _note_rows(self, grads: LayerGrads) -> None:
+        for call, d in grads.matrix_calls():
+            rows = call.reached_rows(d)
+            self._reached[call] = rows | self._reached[call] if call in self._reached else rows
+
+    def _measure_inputs(self) -> None:
+        """Only now is it known which rows the probes reach."""
+        restricted: dict[Call, Call] = {call: call.restricted_to(rows) for call, rows in self._reached.items()}
+        while self._outputs:
+            index, outputs = self._outputs.popitem()
+            block, outputs = self._blocks[index], {restricted.get(call, call): d for call, d in outputs.items()}
+            add_into(
+                self._sums.blocks[index], block.measure_inputs(LayerGrads(block.layer, outputs, None, self._batch_size))
+            )

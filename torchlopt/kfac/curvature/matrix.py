@@ -14,6 +14,7 @@ from torchlopt._precision import working_dtype
 from torchlopt.kfac.blocks import EKFAC, Block, Diagonal, Kronecker
 from torchlopt.kfac.blocks.base import BlockState, Tensors, add_into
 from torchlopt.kfac.capture.layers import MATRIX_TAGS, Slot, Use, plan_layers, without_skipped
+from torchlopt.kfac.curvature.averages import YOUNG_WEIGHT, averaged, shrinkage
 from torchlopt.kfac.curvature.inversion import decompose
 from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.settings import Settings
@@ -27,10 +28,13 @@ class Curvature:
         layout: The first state, on the meta device.
     """
 
+    # For pickles from before there was such a setting.
+    _robust = False
+
     def __init__(
         self, params: Mapping[str, Tensor], names: Mapping[str, str], uses: Iterable[Use], settings: Settings
     ) -> None:
-        self._names = names
+        self._names, self._robust = names, settings.robust_curvature
         uses = without_skipped(uses, settings.patterns_to_skip, names)
         layers = plan_layers(params, (use for use in uses if use.by_hand or not settings.register_only_generic))
         classes: dict[str, Any] = {**dict.fromkeys(MATRIX_TAGS, Kronecker), **(settings.layer_tag_to_block_cls or {})}
@@ -70,7 +74,7 @@ class Curvature:
             state = states[index]
             state.update(weight=decay * state["weight"] + 1, stale=True)
             for name, value in self.blocks[index].statistics(found).items():
-                state[name] = _averaged(state[name], value, state["weight"])
+                state[name] = averaged(name, state[name], value, state["weight"], self._robust)
 
     def refresh(
         self, states: list[BlockState], active: Collection[str], due: bool, damping: Mapping[str, float], ranks: Ranks
@@ -106,7 +110,10 @@ class Curvature:
         for index, value in scales.items():
             state = states[index]
             state["scales_weight"] = decay * state["scales_weight"] + 1
-            state["scales"] = _averaged(state["scales"], value, state["scales_weight"])
+            if self._robust and state["scales_weight"] == 1 and state["weight"] > YOUNG_WEIGHT:
+                # The average restarts, but its trace is the same in any basis.
+                value.mul_(shrinkage("scales", value.sum(), state["scales"].sum()))
+            state["scales"] = averaged("scales", state["scales"], value, state["scales_weight"], self._robust)
 
     def precondition(
         self, states: list[BlockState], grads: Tensors, damping: Mapping[str, float]
@@ -164,11 +171,6 @@ class Curvature:
 
 def _zeros(param: Tensor, device: torch.device | None) -> Tensor:
     return torch.zeros(param.shape, dtype=working_dtype(param), device=device or param.device)
-
-
-def _averaged(average: Tensor, value: Tensor, weight: float) -> Tensor:
-    # Written over the new value, so the old state stays whole and nothing is allocated.
-    return value.to(average).contiguous().lerp_(average, 1 - 1 / weight)
 
 
 def _bytes(count: int) -> str:

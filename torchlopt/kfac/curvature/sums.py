@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlopt._distributed import Ranks
-from torchlopt.kfac.blocks.base import INPUT, Block, Tensors, add_into
+from torchlopt.kfac.blocks.base import INPUT, Block, Tensors, add_into, total_trace
 from torchlopt.kfac.capture.layer_grads import LayerGrads
 
 
@@ -78,9 +78,5 @@ class Sums:
     def are_finite(self) -> bool:
         """Whether no sum holds a NaN or an infinity."""
         # A matrix of sums of products is finite if its diagonal is.
-        totals = [
-            (value.diagonal(dim1=1, dim2=2) if value.ndim == 3 and name != "D" else value).sum()
-            for sums in self.blocks.values()
-            for name, value in sums.items()
-        ]
+        totals = [total_trace(name, value) for sums in self.blocks.values() for name, value in sums.items()]
         return not totals or bool(torch.stack([total.to(totals[0]) for total in totals]).isfinite().all())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from torchlopt._precision import widen
+from torchlopt._precision import widen, working_dtype
 from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.losses.base import (
     Loss,
@@ -44,6 +44,7 @@ class Objective:
     output_fn: Callable[[Any], Any] | None
     grad_scaler: Any
     empirical: bool
+    finds_masks: bool = True
 
     def __post_init__(self) -> None:
         if self.reduction not in _REDUCTIONS:
@@ -126,7 +127,9 @@ class Objective:
                 kept = gradient.any(class_dim, keepdim=True)
                 loss, count = SoftmaxCrossEntropy(z, None, kept, class_dim), float(kept.sum())
             else:
-                loss, count = _elementwise(name)(z), z.numel()  # type: ignore[assignment]
+                weight = _mask_of(z, gradient, self._reduction_of(item)) if self.finds_masks else 1.0
+                # A masked output may hold anything. Any other that is not finite shows in the gradient.
+                loss, count = _elementwise(name)(z.nan_to_num(), None, weight), z.numel()  # type: ignore[assignment]
             divisor = _divisor(self._reduction_of(item), count, z)
             if self.empirical or check:
                 gradient = widen(gradient) / (1 if self.grad_scaler is None else self.grad_scaler.get_scale())
@@ -155,6 +158,13 @@ def _name_of(item: Any) -> Any:
 
 def _elementwise(name: str) -> type[SquaredError | SigmoidCrossEntropy]:
     return SquaredError if name == "mse" else SigmoidCrossEntropy
+
+
+def _mask_of(z: Tensor, gradient: Tensor, reduction: str) -> Tensor:
+    """The weight of each elementwise term: 0 for one that the loss leaves out. A mean is over the others."""
+    # An output of exactly 0, as from a ReLU, has no gradient wherever it meets its target.
+    kept = ((gradient != 0) | (z == 0)).to(working_dtype(z))
+    return kept / kept.mean().clamp_min(1 / max(z.numel(), 1)) if reduction == "mean" else kept
 
 
 def _logits_in(output: Any) -> Any:
