@@ -103,6 +103,20 @@ def test_the_curvatures_of_two_losses_add_up(loss):
     assert_newton_step(layer, randn(4, 5), loss_of, Apply(lambda s, x: s.layer(x).split(3, 1), layer=layer), loss=loss)
 
 
+def test_a_symmetric_contrastive_loss_takes_the_curvature_of_its_rows():
+    def rows_loss(z):
+        return F.cross_entropy(z, torch.arange(4))
+
+    factors = []
+    for loss_of in (rows_loss, lambda z: (rows_loss(z) + rows_loss(z.T)) / 2):
+        model = built(lambda: nn.Linear(5, 4))
+        optimizer = KFAC(model, estimation_mode="ggn_exact")
+        loss_of(model(10 * randn(4, 5))).backward()
+        optimizer.step()
+        factors.append(optimizer.state[model.weight]["G"])
+    close(*factors)
+
+
 def with_evaluation(model, optimizer, x, y):
     model(x + 1)
     with torch.no_grad():

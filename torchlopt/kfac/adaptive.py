@@ -60,7 +60,7 @@ class Linearisation:
     def curvature_between(self, directions: Sequence[Mapping[str, Tensor]]) -> Tensor:
         """The matrix of x_j^T C x_k, on the CPU in float64."""
         images = torch.stack([self._image(direction) for direction in directions])
-        return (images @ images.T).double().cpu()
+        return (images @ images.T).cpu().double()
 
     def _image(self, direction: Mapping[str, Tensor]) -> Tensor:
         """sqrt(c) S^T J x, flat."""

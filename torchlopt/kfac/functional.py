@@ -22,11 +22,11 @@ from torchlopt.kfac.curvature.estimator import CurvatureEstimator
 from torchlopt.kfac.curvature.matrix import Curvature
 from torchlopt.kfac.losses.base import Loss, describe
 from torchlopt.kfac.losses.probes import Terms
+from torchlopt.kfac.parameters import add_change_, plus_change
 from torchlopt.kfac.settings import Settings
 from torchlopt.kfac.step import Rates
 from torchlopt.optim.groups import check_version
 from torchlopt.optim.state import SplitState, difference
-from torchlopt.transform.base import apply_update_, apply_updates
 
 FORMAT_VERSION = 1
 
@@ -197,7 +197,7 @@ class Optimizer(Settings):
                 norm_constraint=self.norm_constraint,
                 linearisations=linear,
             ).take(state)
-        params = _replaced(params, self._moved(named, changes))
+        params = _replaced(params, self._moved(named, changes, stats["step"]))
         if control.adapts_damping(self, stats):
             with torch.no_grad(), same_draws.repeated():
                 new_loss = self._call(params, batch, func_state, same_key).loss.item()
@@ -206,11 +206,11 @@ class Optimizer(Settings):
         return params, state, func_state if stats["skipped"] else _detached(result.func_state), stats
 
     @torch.no_grad()
-    def _moved(self, named: dict[str, Tensor], changes: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _moved(self, named: dict[str, Tensor], changes: dict[str, Tensor], step: int) -> dict[str, Tensor]:
         if not self.donate_parameters:
-            return named | apply_updates({name: named[name] for name in changes}, changes)
+            return named | {name: plus_change(named[name], change, step) for name, change in changes.items()}
         for name, change in changes.items():
-            apply_update_(named[name], change, 1.0, 0.0)
+            add_change_(named[name], change, step)
         return named
 
     def _rates(self, shared: Mapping[str, Any], **given: Any) -> Rates:

@@ -16,6 +16,7 @@ from torchlopt._precision import no_autocast, widen
 from torchlopt._random import GlobalDraws, stream
 from torchlopt.kfac import settings as defaults
 from torchlopt.kfac import step as control
+from torchlopt.kfac._trainer import warn_of_dropped_decay
 from torchlopt.kfac.adaptive import TWICE_DIFFERENTIABLE
 from torchlopt.kfac.blocks import EKFAC
 from torchlopt.kfac.capture import _autograd
@@ -23,11 +24,11 @@ from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.curvature.window import WindowSums
 from torchlopt.kfac.hooks import ModelHooks, Passes, Request
 from torchlopt.kfac.losses.criteria import Objective
+from torchlopt.kfac.parameters import add_change_, penalised
 from torchlopt.kfac.plan import FLAT_PARAMETERS, Plan
 from torchlopt.optim.base import VersionedOptimizer, is_scalar, loss_for_step, only_asks_for_state, run_closure
 from torchlopt.optim.groups import Member, check_settings, members_of
 from torchlopt.optim.state import Entries, SplitState, restored
-from torchlopt.transform.base import apply_update_
 
 
 class KFAC(VersionedOptimizer):
@@ -102,6 +103,7 @@ class KFAC(VersionedOptimizer):
         except Exception:
             self.remove_hooks()
             raise
+        warn_of_dropped_decay([group["weight_decay"] for group in self.param_groups])
 
     @property
     def skipped_steps(self) -> int:
@@ -237,7 +239,7 @@ class KFAC(VersionedOptimizer):
             rates = {key: self._rates(members[key].group, scale) for key in plan.params}
             for key in grads:
                 if rates[key].l2_reg:
-                    grads[key] = grads[key].add(plan.params[key], alpha=rates[key].l2_reg)
+                    grads[key] = grads[key].add(penalised(plan.params[key]), alpha=rates[key].l2_reg)
             state, changes, stats = control.Step(
                 settings=settings,
                 curvature=plan.curvature,
@@ -251,7 +253,7 @@ class KFAC(VersionedOptimizer):
             ).take(state)
             for key, change in changes.items():
                 if rates[key].learning_rate:
-                    apply_update_(plan.params[key], change, 1.0, 0.0)
+                    add_change_(plan.params[key], change, stats["step"])
                 else:
                     change.zero_()
         self._store(state, members)
@@ -321,7 +323,7 @@ class KFAC(VersionedOptimizer):
         if loss is None:
             return math.nan
         ranks = ranks if self._settings.use_adaptive_damping else ALONE
-        decayed = {key: widen(param) for key, param in plan.params.items() if rates[key].l2_reg}
+        decayed = {key: penalised(param) for key, param in plan.params.items() if rates[key].l2_reg}
         penalty = sum(rates[key].l2_reg / 2 * param.norm().square() for key, param in decayed.items())
         return ranks.mean([float(loss)], next(iter(plan.params.values())).device)[0] + float(penalty)
 

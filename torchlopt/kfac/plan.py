@@ -49,6 +49,13 @@ class Plan:
             if nn.parameter.is_lazy(param):
                 raise ValueError(f"The parameter {names[key]!r} has no shape yet. Run the model once, then build KFAC.")
             check_supported(param, f"The {members[key].label}")
+            if param.numel() and any(
+                size > 1 and not stride for size, stride in zip(param.shape, param.stride(), strict=True)
+            ):
+                raise ValueError(
+                    f"The parameter {names[key]!r} is an expanded view, whose elements share memory, so no step can "
+                    "be written to it. Build it from a .clone()."
+                )
         trained = set(map(id, self.params.values()))
         for module in model.modules():
             replicates = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1

@@ -120,7 +120,7 @@ class Step:
     def _adapted(self, directions: tuple[Tensors, Tensors], cap: float, stats: dict[str, Any]) -> tuple[float, float]:
         """The coefficients of the two directions that minimise the damped quadratic model."""
         lead, like = self.rates[next(iter(self.grads))], next(iter(self.grads.values()))
-        curved = torch.zeros(2, 2, dtype=torch.float64)
+        curved = torch.zeros(2, 2, dtype=torch.float64, device="cpu")
         for linearisation, share in self.linearisations:
             curved += share * linearisation.curvature_between(directions)
         curved = curved.new_tensor(self.ranks.mean(curved.flatten().tolist(), like.device)).view(2, 2)
@@ -170,7 +170,7 @@ def adapt_damping(settings: Settings, stats: dict[str, Any], new_loss: float) ->
 def published(stats: Mapping[str, Any]) -> dict[str, Any]:
     """The statistics as users get them, with real numbers as tensors."""
     return {
-        name: torch.scalar_tensor(value, dtype=torch.float64) if isinstance(value, float) else value
+        name: torch.scalar_tensor(value, dtype=torch.float64, device="cpu") if isinstance(value, float) else value
         for name, value in stats.items()
     }
 

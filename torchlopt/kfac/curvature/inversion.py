@@ -53,12 +53,17 @@ def _run_batch(jobs: Sequence[Decomposition]) -> list[list[Tensor]]:
         for jitter in _RETRIES:
             if all(tensor.sum().isfinite() for tensor in found):
                 break
-            found = _attempt(job.matrices.to(torch.float64, copy=True), job.shift, jitter)
+            found = _attempt(_in_float64(job.matrices), None if job.shift is None else _in_float64(job.shift), jitter)
         else:
             found = found if all(tensor.sum().isfinite() for tensor in found) else _failed(job.matrices, job.shift)
         # Each gets its own storage and plain strides, as it has after a resume: products depend on both.
-        results.append([job.matrices.new_empty(tensor.shape).copy_(tensor) for tensor in found])
+        results.append([job.matrices.new_empty(tensor.shape).copy_(tensor.to(job.matrices.dtype)) for tensor in found])
     return results
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    """A copy. Apple's GPUs, and some others, have no float64."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).to(torch.float64, copy=True)
 
 
 def _attempt(matrices: Tensor, shift: Tensor | None, jitter: float) -> list[Tensor]:
@@ -74,8 +79,7 @@ def _attempt(matrices: Tensor, shift: Tensor | None, jitter: float) -> list[Tens
         diagonal.add_(torch.maximum(shift[:, None], max(jitter, torch.finfo(matrices.dtype).eps) * trace))
         # The matrices are symmetric, and LAPACK wants them by columns.
         roots, errors = torch.linalg.cholesky_ex(matrices.mT)
-        for index in errors.nonzero().flatten().tolist():
-            roots[index] = torch.nan
+        roots.diagonal(dim1=1, dim2=2).masked_fill_(errors[:, None] != 0, torch.nan)
         return [torch.cholesky_inverse(roots).mT]
     except torch.linalg.LinAlgError:
         return _failed(matrices, shift)

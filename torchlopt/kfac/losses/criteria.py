@@ -184,10 +184,15 @@ def _misfit(name: str, output: Any, class_dim: int) -> str | None:
 
 
 def _could_be_cross_entropy(z: Tensor, by_term: Tensor, class_dim: int) -> bool:
-    """Its gradient sums to zero over the classes, unless the outputs are log-probabilities already."""
+    """Its gradient sums to zero over the classes, unless the outputs are log-probabilities already.
+
+    That of a symmetric contrastive loss, over the rows and the columns of a square, sums to zero as a whole.
+    """
     excess = by_term.sum(class_dim).square().mean().sqrt()
     size = by_term.square().sum(class_dim).mean().sqrt()
     rounding = 16 * torch.finfo(z.dtype).eps
+    if z.ndim == 2 and len(z) == z.shape[1] and by_term.sum().abs() <= (1e-3 + rounding) * by_term.norm():
+        return True
     return not excess > 0.25 * size + rounding or bool(widen(z).logsumexp(class_dim).abs().max() < 1e-3 + rounding)
 
 
