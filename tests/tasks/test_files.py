@@ -1,5 +1,8 @@
 """Users' CSV, text and .npz files."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,10 @@ from torchlopt import tasks
 SIZES, TOWNS = [1.5, 2.25, -3.0, 40.0, 5.5, 6.0, 7.0, 8.75, 9.0, 0.5], ["Arlöv", "Bonn"] * 5
 PRICES = [2 * size + 0.125 for size in SIZES]
 PLAIN = "size,town,price\n" + "".join(f"{a},{b},{c}\n" for a, b, c in zip(SIZES, TOWNS, PRICES, strict=True))
+
+
+def indexed(heading, cell):
+    return "".join((cell.format(row) if row else heading) + line for row, line in enumerate(PLAIN.splitlines(True)))
 
 
 @pytest.fixture
@@ -42,6 +49,16 @@ def test_a_target_of_words_holds_classes(saved):
         (PLAIN.replace(",", "\t").encode("utf-16"), {}),
         (PLAIN.replace("Bonn", "\uff22onn", 1).replace("40", "\uff14\uff10"), {}),
         (PLAIN.encode("cp1252"), {"encoding": "cp1252"}),
+        (PLAIN.encode("cp1252"), {}),
+        (PLAIN.encode("utf-16-le"), {"encoding": "utf-16"}),
+        (PLAIN.replace(",", ";").replace(".", ","), {}),
+        (PLAIN.replace("Arlöv", "Q1").replace("Bonn", "Q2"), {}),
+        (PLAIN.replace("Arlöv", "<=50K").replace("Bonn", ">50K"), {}),
+        ('"Houses" sold\n' + PLAIN.replace("Bonn", '"Bonn, ""DE""\nRhine" '), {}),
+        # The row names of pandas, of R's write.csv and of its write.table.
+        (indexed(",", "{},"), {}),
+        (indexed('"",', '"{}",'), {}),
+        (indexed("", '"{}",'), {}),
         (PLAIN.replace(",", ";").replace(".", ","), {"decimal_comma": True}),
         ("Houses sold\n\n" + PLAIN.replace("\n", ",\n\n").replace(",", " , ").upper(), {}),
         (PLAIN.replace("Bonn", '"Bonn, DE"').replace("ö", "o\u0308", 1).replace("-", "\u2212"), {}),
@@ -62,7 +79,27 @@ def test_other_spellings_give_the_same_table(saved, content, options):
         (PLAIN.replace("40.0", "4,0"), "Line 5 has 4 cells"),
         (PLAIN.replace("town", "size"), "repeats the name"),
         (PLAIN + "Total,,99\n", "Line 12 is a row of totals"),
-        (PLAIN.encode("cp1252"), "Line 2 is not utf-8"),
+        (PLAIN.replace("Bonn", "\u6771\u4eac").replace("ö", "o").encode("cp932") + b"\x81", "Line 3 is not utf-8"),
+        (PLAIN.replace("Bonn", '"Bonn', 1), "row at line 3 .*quote left open"),
+        (PLAIN.replace("Bonn", '"Bonn'), "row at line 3 .*quote left open"),
+        (PLAIN.replace("40.0", '"4,0"'), "Line 5 has '4,0'"),
+        (PLAIN.replace("1.5,", "Q1,"), "Line 2 has 'q1' in column 'size'"),
+        (PLAIN.replace("size,town,price", "size,,price"), "Column 2 has no name"),
+        ("size,price\n1,5,7.5\n3,5,8.5\n", "line 3 shows that it is no count"),
+        *(
+            (
+                "size,price\n" + "".join(f"{cell.format(row % levels)},{row}.5\n" for row in range(50)),
+                "not a plain number",
+            )
+            for cell, levels in [
+                ("{} kg", 3),
+                ("EUR {}.50", 3),
+                ("{}%", 3),
+                ("2024-01-0{}", 3),
+                ("id{}", 50),
+                ("{}k", 21),
+            ]
+        ),
         ("size,price\n1,0\n2,1\n3,0\n4,1\n5,0\n", "classes or amounts"),
         ("size,price\n1,0.5\n2,1\n", "2 rows"),
     ],
@@ -76,6 +113,44 @@ def test_a_doubtful_table_is_refused_with_its_file_and_the_cause(saved, content,
 def test_text_becomes_numbered_characters(saved, content):
     data = tasks.load_text(saved(content, "notes.txt"))
     assert (data.vocabulary, data.train.tolist(), data.valid.tolist()) == (4, [2, 3, 0, 1, 2, 0, 2, 2, 2], [1])
+
+
+def test_a_table_of_words_alone_is_one_hot_and_standardised(saved):
+    words = ["b", "c", "a", "b", "b", "d", "a", "c", "b", "a"]
+    data = tasks.load_csv(saved("word,same,y\n" + "".join(f"{w},x,{w > 'a'}\n" for w in words)), "y")
+    table = (np.array(words)[:, None] == np.array([*"abcdx"]))[np.random.RandomState(0).permutation(10)]
+    spread = table[:8].std(0, ddof=1)
+    expected = torch.tensor((table - table[:8].mean(0)) / np.where(spread > 0, spread, 1)).float()
+    torch.testing.assert_close(torch.cat([data.train[0], data.valid[0]]), expected)
+
+
+def test_numbered_classes_are_ordered_by_value(saved):
+    data = tasks.load_csv(saved("x,y\n0,10\n1,9\n2,9.0\n3,10\n4,-1\n"), "y", classify=True)
+    expected = np.array([2, 1, 1, 2, 0])[np.random.RandomState(0).permutation(5)]
+    assert torch.cat([data.train[1], data.valid[1]]).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("# coding: latin-1\nnaïve", "utf-8"), ("╔═╗║╚╝░▒▓" * 9, "utf-8"), ("Größe in m², 5 € “netto”", "cp1252")],
+)
+def test_text_that_misleads_a_guess_keeps_its_characters(saved, text, encoding):
+    data = tasks.load_text(saved(text.encode(encoding), "notes.txt"))
+    assert torch.cat([data.train, data.valid]).tolist() == list(map(sorted(set(text)).index, text))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="The peak is read from /proc")
+def test_a_column_of_many_words_peaks_near_the_size_of_the_result(saved):
+    path = saved("word,y\n" + "".join(f"w{row % 1000},{row}.5\n" for row in range(50_000)))
+    code = f"""
+from torchlopt import tasks
+peak = lambda: 1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+before = peak()
+tasks.load_csv({str(path)!r}, "y")
+print(peak() - before)
+"""
+    assert 0.8 < int(subprocess.check_output([sys.executable, "-c", code])) / (50_000 * 1000 * 4) < 1.3
 
 
 def test_arrays_keep_their_rows_together(tmp_path):

@@ -29,13 +29,18 @@ class TableData(NamedTuple):
 
 def table_data(name: str, x: Any, y: Any, classes: int | None = None, standardise: bool = True) -> TableData:
     """A fixed fifth of the rows is the validation split. Real columns get mean 0 and variance 1 on the rest."""
-    if len(x) < _MIN_ROWS:
-        raise ValueError(f"There are {len(x)} rows of data, and a training and a validation split need {_MIN_ROWS}.")
-    order, cut = fixed_shuffle(len(x)), len(x) * 4 // 5
-    x, y = (torch.tensor(np.asarray(values))[order] for values in (x, y))
-    x = _standardised(x, cut) if standardise else x
-    y = y.long() if classes else _standardised(y.reshape(len(y), -1), cut) if standardise else y
+    order, cut = split_rows(len(x))
+    x, y = (torch.from_numpy(np.ascontiguousarray(np.asarray(values)[order.numpy()])) for values in (x, y))
+    x = standardised(x, cut) if standardise else x
+    y = y.long() if classes else standardised(y.reshape(len(y), -1), cut) if standardise else y
     return TableData(name, classes, (x[:cut], y[:cut]), (x[cut:], y[cut:]))
+
+
+def split_rows(count: int) -> tuple[Tensor, int]:
+    """The order of a table's rows, and how many of them are for training."""
+    if count < _MIN_ROWS:
+        raise ValueError(f"There are {count} rows of data, and a training and a validation split need {_MIN_ROWS}.")
+    return fixed_shuffle(count), count * 4 // 5
 
 
 def fixed_shuffle(count: int) -> Tensor:
@@ -65,6 +70,7 @@ def table_mlp(
     )
 
 
-def _standardised(columns: Tensor, rows: int) -> Tensor:
+def standardised(columns: Tensor, rows: int) -> Tensor:
+    """In float32, with mean 0 and variance 1 over the first `rows`."""
     spread, mean = torch.std_mean(columns[:rows].double(), 0)
     return ((columns - mean) / torch.where(spread > 0, spread, 1)).float()

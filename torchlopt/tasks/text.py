@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchlopt._checks import check_count
+
+# Characters numbered at a time, so that the tokens are the only large array.
+_CHUNK = 2**18
 
 
 class TextData(NamedTuple):
@@ -29,8 +33,10 @@ def load_python_docs() -> TextData:
 
 def text_data(name: str, text: str) -> TextData:
     """The last tenth of `text` is the validation split."""
-    codes = torch.frombuffer(bytearray(text.encode("utf-32-le")), dtype=torch.int32)
-    alphabet, tokens = codes.unique(return_inverse=True)
+    alphabet, tokens = np.array(sorted(map(ord, set(text))), np.uint32), torch.empty(len(text), dtype=torch.int64)
+    for start in range(0, len(text), _CHUNK):
+        codes = np.frombuffer(text[start : start + _CHUNK].encode("utf-32-le"), "<u4")
+        tokens[start : start + _CHUNK] = torch.from_numpy(alphabet.searchsorted(codes))
     cut = len(tokens) * 9 // 10
     return TextData(name, len(alphabet), tokens[:cut], tokens[cut:])
 

@@ -1,40 +1,20 @@
 """A user's CSV file as a table. What could be read in two ways is refused, with the option that settles it."""
 
-import csv
-import io
-import itertools
 import os
-import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import closing, suppress
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from torchlopt._files import existing_file, naming
-from torchlopt.tasks.data.files import read_text
-from torchlopt.tasks.tables import TableData, table_data
+from torchlopt.tasks.data.csv_column import FEW_LEVELS, NUMBER, Column, DecimalCommaError
+from torchlopt.tasks.data.csv_rows import header_and_rows, plain
+from torchlopt.tasks.data.files import text_lines
+from torchlopt.tasks.tables import TableData, split_rows, standardised
 
-MAX_LEVELS = 1000
 MAX_CELLS = 2**29
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50
-_FEW_LEVELS = 20
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
-_MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "?", "-"])
-_TOTALS = frozenset(["total", "totals", "sum", "subtotal", "grand total"])
-# Zero-width spaces, the minus sign and full-width forms. NFKC would also read ten squared as 102.
-_TO_ASCII = {0x200B: None, 0x2212: ord("-"), **{code + 0xFEE0: code for code in range(0x21, 0x7F)}}
-
-
-class _Column(NamedTuple):
-    """Cells in one spelling, and the line of each."""
-
-    name: str
-    cells: Sequence[str]
-    lines: Sequence[int]
-
-    def complaint(self, row: int, problem: str) -> ValueError:
-        return ValueError(f"Line {self.lines[row]} has {self.cells[row][:40]!r} in column {self.name!r}, {problem}")
 
 
 def load_csv(
@@ -50,132 +30,109 @@ def load_csv(
     """Predict the column `target` from the others. Words become one column for each; all columns are standardised.
 
     The header is the first line that names `target`, with commas, semicolons, tabs or bars between the names.
+    Unnamed columns at the left are a saved index, and are left out.
 
     Args:
         ignore: Columns to leave out.
-        categorical: Columns to read as words even though they hold digits.
+        categorical: Columns to read as words even though they hold numbers.
         classify: Whether the target holds classes. By default words do, and numbers do not.
-        decimal_comma: Numbers are written as 1,5.
-        encoding: By default UTF-8, or UTF-16 with a byte order mark.
+        decimal_comma: Numbers are written as 1,5. Needed only where the first such could be thousands, as 1,500 could.
+        encoding: By default UTF-8, or else UTF-16 with a byte order mark or Windows' cp1252.
     """
-    path = existing_file(path, "Set the data's path to a CSV file.")
+    path, goal_key = existing_file(path, "Set the data's path to a CSV file."), plain(str(target))
+
+    def read(decimal_comma: bool) -> TableData:
+        with closing(text_lines(path, encoding)) as lines:
+            header, rows = header_and_rows(lines, str(target))
+            places = _places(header)
+            ignored, words = (_chosen(header, names) for names in (ignore, categorical))
+            is_classes = True if goal_key in words else classify
+            goal = Column(header[places[goal_key]].strip(), bool(is_classes), decimal_comma)
+            inputs = {
+                place: Column(header[place].strip(), key in words, decimal_comma)
+                for key, place in places.items()
+                if key not in (*ignored, goal_key)
+            }
+            if not inputs:
+                raise ValueError(f"It has no column to predict {target!r} from. Separate columns with commas.")
+            named = [*inputs.items(), (places[goal_key], goal)]
+            unnamed = [place for place in range(min(places.values()), len(header)) if place not in places.values()]
+            for line, cells in rows:
+                for place, column in named:
+                    column.add(cells[place], line)
+                for place in filter(cells.__getitem__, unnamed):
+                    raise ValueError(f"Column {place + 1} has no name. Remove it, or give it a name of its own.")
+        return _table(path.stem, list(inputs.values()), *_targets(goal, is_classes))
+
     with naming(path):
-        columns = _columns(read_text(path, encoding), str(target))
-        ignored, words = (_chosen(columns, names) for names in (ignore, categorical))
-        goal = columns.pop(_plain(str(target)))
-        kept = [column for key, column in columns.items() if key not in ignored]
-        if not kept:
-            raise ValueError(f"It has no column to predict {target!r} from. Separate columns with commas.")
-        read = [_values(column, _plain(column.name) in words, decimal_comma) for column in kept]
-        if (cells := len(goal.cells) * sum(levels or 1 for _, levels in read)) > MAX_CELLS:
-            raise ValueError(f"Its words expand to {cells:,} numbers, and the limit is {MAX_CELLS:,}. Ignore a column.")
-        x = np.column_stack([values[:, None] == np.arange(levels) if levels else values for values, levels in read])
-        return table_data(
-            path.stem, x, *_targets(goal, classify or _plain(goal.name) in words or classify, decimal_comma)
-        )
+        try:
+            return read(decimal_comma)
+        except DecimalCommaError:
+            # A file that also has decimal points fails again, and then the first complaint is the clearer.
+            with suppress(ValueError):
+                return read(decimal_comma=True)
+            raise
 
 
-def _plain(cell: str) -> str:
-    return " ".join((cell if cell.isascii() else cell.translate(_TO_ASCII)).split()).casefold()
+def _places(header: list[str]) -> dict[str, int]:
+    places: dict[str, int] = {}
+    for place, key in enumerate(map(plain, header)):
+        if key and places.setdefault(key, place) != place:
+            raise ValueError(f"Column {place + 1} repeats the name {header[place]!r}. Remove it, or rename it.")
+    return places
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        yield from ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
-    except csv.Error as error:
-        raise ValueError(f"Line {reader.line_num} cannot be read ({error}). Is a quote left open before it?") from None
-
-
-def _columns(text: str, target: str) -> dict[str, _Column]:
-    header, rows = _header_and_rows(text, target)
-    keys, lines, table = list(map(_plain, header)), [], []
-    for line, row in rows:
-        cells = list(map(_plain, row))
-        if any(cells[len(keys) :]) or any(keys[len(cells) :]):
-            raise ValueError(
-                f"Line {line} has {len(row)} cells, and the header has {len(keys)}. "
-                "Remove it if it is a note, and put quotes around a cell that holds the separator."
-            )
-        cells = (cells + [""] * len(keys))[: len(keys)]
-        if cells != keys:
-            lines.append(line)
-            table.append(cells)
-    if not table:
-        raise ValueError("It has a header and no rows.")
-    if next(filter(None, table[-1]), "").rstrip(":") in _TOTALS and table[0].count(table[-1][0]) == 0:
-        raise ValueError(f"Line {lines[-1]} is a row of totals, which is no example. Remove it.")
-    columns: dict[str, _Column] = {}
-    for number, (name, key, column) in enumerate(zip(header, keys, zip(*table, strict=True), strict=True), start=1):
-        if key in columns or (not key and any(column)):
-            problem = f"repeats the name {name!r}" if key else "has no name, as a saved index has none"
-            raise ValueError(f"Column {number} {problem}. Remove it, or give it a name of its own.")
-        if key:
-            columns[key] = _Column(name.strip(), column, lines)
-    return columns
-
-
-def _header_and_rows(text: str, target: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    start = "\n".join(text.split("\n", 10 * _HEADER_WITHIN)[: 10 * _HEADER_WITHIN])
-    for delimiter in _DELIMITERS:
-        for skipped, (_, row) in enumerate(itertools.islice(_rows(start, delimiter), _HEADER_WITHIN)):
-            if sum(map(bool, map(str.strip, row))) > 1 and _plain(target) in map(_plain, row):
-                return row, itertools.islice(_rows(text, delimiter), skipped + 1, None)
-    first = text.strip().partition("\n")[0][:200]
-    raise ValueError(
-        f"No header in its first {_HEADER_WITHIN} rows names the column {target!r} beside others. It starts {first!r}. "
-        "Set the data's target to a column's name, and separate the columns with commas, semicolons or tabs."
-    )
-
-
-def _chosen(columns: dict[str, _Column], names: Sequence[str]) -> set[str]:
-    keys = {_plain(str(name)) for name in ([names] if isinstance(names, str) else names)}
-    if unknown := sorted(keys - columns.keys()):
-        raise ValueError(f"It has no column {unknown[0]!r}. Choose from {[c.name for c in columns.values()]}.")
+def _chosen(header: list[str], names: Sequence[str]) -> set[str]:
+    keys = {plain(str(name)) for name in ([names] if isinstance(names, str) else names)}
+    if unknown := sorted(keys - set(map(plain, header))):
+        raise ValueError(f"It has no column {unknown[0]!r}. Choose from {list(filter(None, map(str.strip, header)))}.")
     return keys
 
 
-def _values(column: _Column, as_words: bool, decimal_comma: bool) -> tuple[np.ndarray, int | None]:
-    """Numbers and None, or the number of each word and how many words there are."""
-    cells = column.cells
-    if not as_words and (gap := next((row for row, cell in enumerate(cells) if cell in _MISSING), None)) is not None:
-        raise column.complaint(gap, "a missing value. Fill it in, or list the column under the data's ignore.")
-    if as_words or not any(map(re.compile(r"\d").search, cells)):
-        levels = {word: number for number, word in enumerate(sorted(set(cells)))}
-        if len(levels) > MAX_LEVELS:
-            raise ValueError(
-                f"Column {column.name!r} has {len(levels):,} different words, and the limit is {MAX_LEVELS:,}. "
-                "List it under the data's ignore."
-            )
-        return np.array([levels[cell] for cell in cells]), len(levels)
-    numbers = [cell.translate({44: ".", 46: ","}) for cell in cells] if decimal_comma else cells
-    if (bad := next((row for row, cell in enumerate(numbers) if not _NUMBER.fullmatch(cell)), None)) is not None:
-        raise column.complaint(
-            bad,
-            f"which is not a plain number like {'-1234,5' if decimal_comma else '-1234.5'}. Correct it, or set the "
-            "data's decimal_comma, or list the column under its categorical or ignore.",
-        )
-    values = np.array(numbers, np.float64)
-    if abs(values).max() > 1e150:
-        raise column.complaint(int(abs(values).argmax()), "which is too large. Correct it.")
-    return values, None
-
-
-def _targets(column: _Column, classify: bool | None, decimal_comma: bool) -> tuple[np.ndarray, int | None]:
-    if classify and "" in column.cells:
-        raise column.complaint(column.cells.index(""), "so that row has no class. Remove it.")
-    is_numeric = all(map(_NUMBER.fullmatch, column.cells))
-    values, levels = _values(column, bool(classify) and not is_numeric, decimal_comma)
-    distinct, numbered = np.unique(values, return_inverse=True)
-    if len(distinct) < 2:
-        raise column.complaint(0, "and so has every other line. Choose a target that varies.")
-    if levels and classify is False:
-        raise column.complaint(0, "which is not a number. Drop classify=false.")
-    if classify is None and not levels and len(distinct) <= _FEW_LEVELS and (distinct % 1 == 0).all():
+def _targets(column: Column, classify: bool | None) -> tuple[Tensor, int | None]:
+    words, values = sorted(column.words), column.codes() if column.words else np.asarray(column.numbers)
+    if "" in words:
+        raise ValueError(column.complaint("", column.words[""][1], "so that row has no class. Remove it."))
+    if words and classify is False:
+        raise ValueError(f"The target {column.name!r} holds {words[0]!r}, which is not a number. Drop classify=false.")
+    if words and all(map(NUMBER.fullmatch, words)):
+        values = np.array(words, np.float64)[values]
+    if len(distinct := np.unique(values)) < 2:
+        raise ValueError(f"The target {column.name!r} is the same in every line. Choose a target that varies.")
+    if classify is None and not words and len(distinct) <= FEW_LEVELS and (distinct % 1 == 0).all():
         raise ValueError(
             f"The target {column.name!r} takes {len(distinct)} whole values, which may be classes or amounts. "
             "Set the data's classify to true or false."
         )
-    if classify and len(distinct) > MAX_LEVELS:
-        raise ValueError(f"The target has {len(distinct):,} classes, and the limit is {MAX_LEVELS:,}. Drop classify.")
-    return (numbered, len(distinct)) if levels or classify else (values, None)
+    return torch.from_numpy(distinct.searchsorted(values) if words else values), len(distinct) if words else None
+
+
+def _table(name: str, columns: list[Column], y: Tensor, classes: int | None) -> TableData:
+    order, cut = split_rows(len(y))
+    widths = [len(column.words) or 1 for column in columns]
+    if (cells := len(y) * sum(widths)) > MAX_CELLS:
+        raise ValueError(f"Its words expand to {cells:,} numbers, and the limit is {MAX_CELLS:,}. Ignore a column.")
+    # Each column gives up its float64 values before the result is allocated.
+    parts = [_shuffled(column, order, cut) for column in columns]
+    x = torch.empty(len(y), sum(widths), dtype=torch.float32)
+    for block, part in zip(x.split(widths, 1), parts, strict=True):
+        if part.is_floating_point():
+            block[:, 0] = part
+        else:
+            _write_standardised_one_hot(block, part.long(), cut)
+    y = y[order] if classes else standardised(y[order, None], cut)
+    return TableData(name, classes, (x[:cut], y[:cut]), (x[cut:], y[cut:]))
+
+
+def _shuffled(column: Column, order: Tensor, cut: int) -> Tensor:
+    if column.words:
+        return torch.from_numpy(column.codes())[order]
+    numbers, column.numbers = column.numbers, column.numbers[:0]
+    return standardised(torch.from_numpy(np.asarray(numbers))[order], cut)
+
+
+def _write_standardised_one_hot(block: Tensor, codes: Tensor, cut: int) -> None:
+    mean = codes[:cut].bincount(minlength=block.shape[1]).double() / cut
+    spread = (mean * (1 - mean) * cut / (cut - 1)).sqrt()
+    absent, present = (((value - mean) / torch.where(spread > 0, spread, 1)).float() for value in (0, 1))
+    block.copy_(absent).scatter_(1, codes[:, None], present[codes, None])

@@ -5,6 +5,8 @@ import os
 import unicodedata
 import zipfile
 import zlib
+from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +18,15 @@ from torchlopt.tasks.text import TextData, text_data
 MAX_TEXT_BYTES = 2**28
 MAX_ARRAY_BYTES = 2**33
 MAX_CLASSES = 2**20
+# charset-normalizer's default of 0.2 refuses a column of single accented letters.
+_MAX_MESS = 0.5
 
 
 def load_text(path: str | os.PathLike[str], encoding: str | None = None) -> TextData:
-    """A text file as characters. It is UTF-8, or UTF-16 with a byte order mark, unless `encoding` says otherwise."""
+    """A text file as characters. By default it is UTF-8, or else UTF-16 with a byte order mark or cp1252."""
     path = existing_file(path, "Set the data's path to a text file.")
     with naming(path):
-        return text_data(path.stem, read_text(path, encoding))
+        return text_data(path.stem, "".join(text_lines(path, encoding)))
 
 
 def load_npz(path: str | os.PathLike[str], x: str = "x", y: str = "y") -> TableData:
@@ -43,25 +47,48 @@ def load_npz(path: str | os.PathLike[str], x: str = "x", y: str = "y") -> TableD
         return table_data(path.stem, inputs, labels, int(labels.max()) + 1, standardise=False)
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """The text with one spelling of line ends and of accents, and with no byte order mark."""
+def text_lines(path: Path, encoding: str | None) -> Generator[str, None, None]:
+    """The lines, with one spelling of line ends and of accents, and with no byte order mark."""
     if (size := path.stat().st_size) > MAX_TEXT_BYTES:
         raise ValueError(f"It has {size:,} bytes, and the limit is {MAX_TEXT_BYTES:,}. Use a part of it, or a Dataset.")
-    content = path.read_bytes()
-    encoding = encoding or ("utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
-    cure = "Save it as UTF-8, or set the data's encoding, as in encoding=cp1252 or utf-16-le."
+    encoding, count, is_blank = encoding or _encoding_of(path), 0, True
+    cure = "Save it as UTF-8, or set the data's encoding, as in encoding=cp1251 or utf-16-le."
     try:
-        text = content.decode(encoding).removeprefix("\ufeff").removesuffix("\x1a")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"Line {line} is not {encoding} text. {cure}") from None
+        with path.open(encoding=_with_byte_order(path, encoding)) as file:
+            for count, line in enumerate(file, start=1):
+                if "\0" in line:
+                    raise ValueError(f"It holds zero bytes, so it is not {encoding} text. {cure}")
+                text = (line.removeprefix("\ufeff") if count == 1 else line).removesuffix("\x1a")
+                is_blank = is_blank and not text.strip()
+                yield unicodedata.normalize("NFC", text)
+    except UnicodeError as error:
+        count += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+        raise ValueError(f"Line {count + 1} is not {encoding} text. {cure}") from None
     except LookupError:
         raise ValueError(f"There is no text encoding {encoding!r}. {cure}") from None
-    if "\0" in text:
-        raise ValueError(f"It holds zero bytes, so it is not {encoding} text. {cure}")
-    if not text.strip():
+    if is_blank:
         raise ValueError("It is empty.")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _with_byte_order(path: Path, encoding: str) -> str:
+    """A stream, unlike `bytes.decode`, does not assume an order where there is no mark."""
+    with path.open("rb") as file:
+        is_marked = file.read(4).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    name = codecs.lookup(encoding).name
+    return f"{name}-le" if name in ("utf-16", "utf-32") and not is_marked else encoding
+
+
+def _encoding_of(path: Path) -> str:
+    # Valid UTF-8 is never put to a guess, which takes some of it for another encoding.
+    with suppress(UnicodeDecodeError), path.open(encoding="utf-8") as file:
+        while file.read(2**16):
+            pass
+        return "utf-8"
+    import charset_normalizer
+
+    # Left to choose among all code pages, it mistakes most short tables in cp1252 for another.
+    found = charset_normalizer.from_path(path, cp_isolation=["utf_16", "utf_32", "cp1252"], threshold=_MAX_MESS).best()
+    return found.encoding if found else "utf-8"
 
 
 def _arrays_in(path: Path, names: tuple[str, str]) -> list[np.ndarray]:
@@ -82,7 +109,7 @@ def _numbers(name: str, values: np.ndarray) -> np.ndarray:
     if values.dtype.kind not in "biuf":
         raise ValueError(f"{name!r} holds {values.dtype}. Save real numbers or integers.")
     with np.errstate(over="ignore"):
-        values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
+        values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=False)
     if not np.isfinite(values).all():
         raise ValueError(f"{name!r} holds values that are not finite in float32. Drop or fill those rows.")
     return values
