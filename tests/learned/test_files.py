@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import msgpack
@@ -58,7 +59,7 @@ def write_pylo(folder, tensors):
 
 
 def pylo_meta_mlp(theta):
-    layers = ["input", "linear_0", "linear_1", "output"]
+    layers = ["input", *(f"linear_{n}" for n in range(sum("/w" in key for key in theta) - 2)), "output"]
     return {
         k: v
         for n, name in enumerate(layers)
@@ -100,7 +101,8 @@ def test_celos_real_file_is_the_default_celo():
 def test_pylos_files_are_renamed_and_transposed(tmp_path):
     offsets = {name: torch.zeros_like(value) for name, value in random_theta(ADAFAC).items() if "decays" in name}
     theta = random_theta(ADAFAC) | offsets
-    assert_same(learned.load(write_pylo(tmp_path / "mlp", pylo_meta_mlp(theta))), (ADAFAC, theta))
+    with pytest.warns(UserWarning, match="taken for your own: step_mult=0.001"):
+        assert_same(learned.load(write_pylo(tmp_path / "mlp", pylo_meta_mlp(theta))), (ADAFAC, theta))
     halves = [write_pylo(tmp_path / str(n), half) for n, half in enumerate(pylo_velo(random_theta(VELO)))]
     assert_same(learned.load(halves), (VELO, random_theta(VELO)))
     for half in halves:
@@ -108,6 +110,33 @@ def test_pylos_files_are_renamed_and_transposed(tmp_path):
             learned.load(half)
     celo2 = learned.Celo2(5, 3)
     assert_same(learned.load(write_pylo(tmp_path / "celo2", random_theta(celo2))), (celo2, random_theta(celo2)))
+
+
+def test_pylos_default_weights_get_pylos_settings_by_path_too(tmp_path):
+    tensors = pylo_meta_mlp(random_theta(learned.AdafacMLP(32, 2)))
+    with pytest.warns(UserWarning, match="taken for PyLO's default"):
+        rule, theta = learned.load(write_pylo(tmp_path / "download", tensors))
+    assert (rule.step_mult, theta["rms_decays"].item()) == (0.01, pytest.approx(0.01079706))
+    with warnings.catch_warnings(action="error"):
+        assert_same(learned.load(tmp_path / "download", step_mult=0.01), (rule, theta))
+        assert_same(learned.load(write_pylo(tmp_path / "mulo", tensors)), (rule, theta))
+        rule, theta = learned.load(write_pylo(tmp_path / "elo", tensors))
+    assert (rule.step_mult, theta["rms_decays"].item()) == (0.001, 0)
+
+
+def test_a_velo_of_the_small_ones_sizes_gets_its_multiplier(tmp_path):
+    with pytest.warns(UserWarning, match="taken for amoudgl/velo-s"):
+        assert learned.load(write(tmp_path / "w", flax_tree(random_theta(learned.VeLO(64, 32)))))[0].ff_mult == 1
+
+
+def test_celo2s_own_flax_file_is_renamed(tmp_path):
+    theta = random_theta(learned.Celo2())
+    names = {f"w0__{n}": f"w0.{n}" for n in range(14)} | {"b0": "b0"}
+    names |= {"w1": "dense_w.0", "b1": "dense_b.0", "w2": "dense_w.1", "b2": "dense_b.1"}
+    tree = {"ff_mod_stack": {"~": {theirs: flax_array(theta[ours]) for theirs, ours in sorted(names.items())}}}
+    assert_same(learned.load(write(tmp_path / "celo2/theta.state", tree).parent), (learned.Celo2(), theta))
+    with pytest.raises(ValueError, match="Celo2-base, a rule that torchlopt lacks"):
+        learned.load(write(tmp_path / "celo2-base/theta.state", tree))
 
 
 def test_hub_ids_are_read_from_the_cache_with_their_known_settings(tmp_path, monkeypatch):
@@ -128,6 +157,7 @@ def test_hub_ids_are_read_from_the_cache_with_their_known_settings(tmp_path, mon
     assert (learned.load("amoudgl/velo-s")[0].ff_mult, learned.load("amoudgl/velo-s", ff_mult=7)[0].ff_mult) == (1, 7)
     rule, theta = learned.load("btherien/mulo")
     assert (rule.step_mult, theta["rms_decays"].item()) == (0.01, pytest.approx(0.01079706))
+    assert_same(learned.load(next(tmp_path.glob("*mulo/snapshots/*/*"))), (rule, theta))
     assert_same(learned.load("Pauljanson002/VeLO_MLP"), (VELO, random_theta(VELO)))
     with pytest.raises(FileNotFoundError, match="nobody/nothing does not exist as a path, and could not be fetched"):
         learned.load("nobody/nothing")
@@ -198,6 +228,7 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(make, message, tmp_pa
     assert str(tmp_path / "weights") in str(refusal.value)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not hold its settings")
 @pytest.mark.parametrize("kind", ["ours", "flax", "pylo"])
 def test_a_mangled_file_loads_as_a_whole_rule_or_is_refused(kind, tmp_path):
     path, chance, refused = tmp_path / "w", random.Random(0), 0

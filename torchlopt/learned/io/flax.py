@@ -1,6 +1,7 @@
-"""flax's msgpack files, as learned_optimization, VeLO and Celo write them."""
+"""flax's msgpack files, as learned_optimization, VeLO, Celo and Celo2 write them."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlopt.learned.rule import Theta
+from torchlopt.learned.rules.elementwise.velo import STACK
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32, "float64": torch.float64}
 _ARRAY_TYPES = (1, 3)
@@ -25,7 +27,16 @@ def read(path: Path) -> Theta:
     for wrapper in ("0", "params"):
         if isinstance(tree.get(wrapper), dict):
             tree = tree[wrapper]
-    return {key: _tensor(key, value) for key, value in _leaves(tree, ())}
+    theta = {key: _tensor(key, value) for key, value in _leaves(tree, ())}
+    # Celo2 has VeLO's keys, but one network where VeLO has an axis of several.
+    is_celo2 = f"{STACK}b0" in theta and theta[f"{STACK}b0"].ndim == 1 and all(key.startswith(STACK) for key in theta)
+    return {_celo2_key(key.removeprefix(STACK)): value for key, value in theta.items()} if is_celo2 else theta
+
+
+def _celo2_key(key: str) -> str:
+    if layer := re.fullmatch(r"([wb])([1-9]\d{0,2})", key):
+        return f"dense_{layer[1]}.{int(layer[2]) - 1}"
+    return key.replace("__", ".")
 
 
 def _unpack(content: bytes) -> Any:

@@ -3,11 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-
-from torchlopt.learned.rule import Theta
+from typing import Any
 
 # A name's weights never change: saved runs are tied to them. Better ones get a new name.
 DEFAULT_WEIGHTS = "helm-v1"
@@ -15,26 +11,9 @@ _SHIPPED = {name: Path(__file__).parents[1] / "weights" / f"{name}.safetensors" 
 _FILE_NAMES = ("weights.safetensors", "theta.state", "model.safetensors", "params", "*.checkpoint")
 _FILE_SUFFIXES = (".safetensors", ".state", ".checkpoint", ".msgpack", ".pt", ".pth", ".bin", ".pkl", ".npz")
 _VELO_HALVES = ("Pauljanson002/VeLO_RNN", "Pauljanson002/VeLO_MLP")
-# What the published files leave out, from their authors' code.
-_KNOWN_SETTINGS: dict[str, dict[str, Any]] = {"amoudgl/velo-s": {"ff_mult": 1.0}, "btherien/mulo": {"step_mult": 0.01}}
-_KNOWN_WEIGHTS = {
-    "btherien/mulo": {
-        "momentum_decays": [0.15216392, 0.14245212, 0.06812963],
-        "rms_decays": [0.01079706],
-        "adafactor_decays": [0.18621896, -0.10864615, -0.06185547],
-    }
-}
 
 
-class Located(NamedTuple):
-    """Files to read, and the settings and weights that are known to be missing from them."""
-
-    paths: list[Path]
-    settings: dict[str, Any]
-    weights: Theta
-
-
-def locate(source: Any) -> Located:
+def locate(source: Any) -> list[Path]:
     """Find the files. The network is used only for what looks like a hub id and is not a path."""
     if isinstance(source, str) and source in _SHIPPED:
         source = _SHIPPED[source]
@@ -50,9 +29,7 @@ def locate(source: Any) -> Located:
     hub_id = str(sources[0]).lower() if _is_hub_id(sources[0]) else ""
     if len(sources) == 1 and hub_id in map(str.lower, _VELO_HALVES):
         sources = _VELO_HALVES
-    paths = [_weight_file(_download(str(each)) if _is_hub_id(each) else Path(each).expanduser()) for each in sources]
-    weights = {key: torch.tensor(values) for key, values in _KNOWN_WEIGHTS.get(hub_id, {}).items()}
-    return Located(paths, _KNOWN_SETTINGS.get(hub_id, {}), weights)
+    return [_weight_file(_download(str(each)) if _is_hub_id(each) else Path(each).expanduser()) for each in sources]
 
 
 def _is_hub_id(source: Any) -> bool:
