@@ -32,6 +32,9 @@ def global_generator(device: torch.device) -> Generator:
     """The generator that code on `device` draws from when it is given none."""
     if device.type == "cpu":
         return torch.default_generator
+    if device.type == "mps":
+        # It has one device, and none of the three names below.
+        return torch.mps._get_default_mps_generator()
     backend = torch.get_device_module(device)
     backend.init()
     return backend.default_generators[backend.current_device() if device.index is None else device.index]

@@ -19,6 +19,10 @@ from torchlopt._tree import Tree, tree_flatten
 _MAX_RECORDINGS = 8
 
 
+class _NotReplayableError(Exception):
+    """The message says why."""
+
+
 class Replayed:
     """`function`, replayed where that is known to be the same, and called where it is not.
 
@@ -26,8 +30,11 @@ class Replayed:
     no autograd graph. It may draw from the global generators, and a replay then draws afresh.
     """
 
-    def __init__(self, function: Callable[..., Tree]) -> None:
-        self.function = function
+    # Defaults for objects that were pickled without them.
+    _name, _has_warned = "a function", False
+
+    def __init__(self, function: Callable[..., Tree], name: str = _name) -> None:
+        self.function, self._name = function, name
         self._recordings: dict[Any, Callable[..., Tree] | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,12 +48,28 @@ class Replayed:
         if recording is False:
             # Shapes that keep changing would spend more on recording than replays save.
             if len(self._recordings) == _MAX_RECORDINGS:
+                self._warn(f"its arguments have had more than {_MAX_RECORDINGS} different shapes")
                 return None
-            recording = self._recordings[signature] = _record(lambda *xs: self.function(*spec.unflatten(xs)), leaves)
+            try:
+                recording = _record(lambda *xs: self.function(*spec.unflatten(xs)), leaves)
+            except _NotReplayableError as cause:
+                recording = None
+                self._warn(str(cause))
+            self._recordings[signature] = recording
         return None if recording is None else lambda: recording(*leaves)  # type: ignore[operator]
 
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Cannot replay {self._name}, so it runs as Python, which gives the same result more slowly. "
+                f"The cause: {cause}. replay=False (episodes.replay=false) skips the attempt and this warning.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
-def _record(function: Callable[..., Tree], leaves: list[Any]) -> Callable[..., Tree] | None:
+
+def _record(function: Callable[..., Tree], leaves: list[Any]) -> Callable[..., Tree]:
     """Trace twice. A function that reads Python's own state, such as a counter, shows it by differing."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -64,11 +87,14 @@ def _record(function: Callable[..., Tree], leaves: list[Any]) -> Callable[..., T
         with torch.random.fork_rng([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             first, second = (make_fx(flat)(*examples) for _ in range(2))
-    except Exception:
+    except Exception as error:
         # Whatever cannot be traced runs eagerly, and a real fault is raised there.
-        return None
-    if before != _python_randomness() or first.code != second.code or not _same_constants(first, second):
-        return None
+        first_line = str(error).partition("\n")[0][:200]
+        raise _NotReplayableError(f"tracing it raised {type(error).__name__}: {first_line}") from None
+    if before != _python_randomness():
+        raise _NotReplayableError("it draws from Python's or NumPy's random numbers")
+    if first.code != second.code or not _same_constants(first, second):
+        raise _NotReplayableError("two traces of it differ, or it holds a generator or a tensor that is not dense")
     _join_views(first.graph)
     first.graph.eliminate_dead_code(lambda node: node.is_impure())
     first.recompile()

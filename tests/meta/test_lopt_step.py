@@ -222,7 +222,36 @@ counter, own_key = iter(range(100)), seeded()
     ],
 )
 def test_a_function_that_a_replay_would_change_is_not_recorded(function):
-    assert Replayed(function).recording_for(torch.ones(2)) is None
+    replayed = Replayed(function, "the task mine")
+    with pytest.warns(RuntimeWarning, match="Cannot replay the task mine.*The cause: ") as caught:
+        assert [replayed.recording_for(torch.ones(size)) for size in (2, 2, 3)] == [None] * 3
+    assert len(caught) == 1
+
+
+def test_shapes_that_keep_changing_end_the_recording_with_a_warning():
+    replayed = Replayed(torch.neg)
+    assert all(replayed.recording_for(torch.ones(size)) for size in range(1, 9))
+    with pytest.warns(RuntimeWarning, match="more than 8 different shapes"):
+        assert replayed.recording_for(torch.ones(9)) is None
+
+
+class EndsEarly(meta.ConstantTruncationSchedule):
+    def next_state(self, state, step, key, outer_state):
+        is_done = step >= state.length - 2
+        return meta.TruncationState(state.length + is_done), is_done
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_schedules_own_next_state_ends_episodes_and_sets_the_next_length(in_place):
+    step = meta.VectorizedLOptTruncatedStep(tasks.single_task_to_family(regression()), SGD, EndsEarly(3), 2)
+    state, outs = unroll(step, SGD.init(seeded()), 7, in_place)
+    assert [out.is_done.tolist() for out in outs] == [[k in (1, 3, 6)] * 2 for k in range(1, 8)]
+    assert state["length"].tolist() == [6, 6]
+
+
+def test_an_estimator_of_whole_episodes_says_that_it_ignores_next_state():
+    with pytest.warns(UserWarning, match="never calls the next_state of EndsEarly"):
+        meta.FullES(lopt_step(regression(), SGD, None), EndsEarly(3))
 
 
 def test_meta_training_a_learning_rate_finds_the_best_one():

@@ -44,7 +44,12 @@ def _merged(name: str, values: list[Any], key: Generator) -> Any:
         if len(values) != 1 or (aggregation == "none" and torch.as_tensor(values[0]).numel() != 1):
             raise ValueError(f"The metric {name!r} has more than one value. Name it 'mean||...' to average them.")
         return values[0]
-    elements = torch.cat([torch.as_tensor(value, dtype=torch.float64).detach().cpu().flatten() for value in values])
+    elements = torch.cat([_on_host(value).flatten() for value in values])
     if aggregation == "sample":
         return elements[torch.randint(len(elements), (), generator=key)]
     return elements.mean() if aggregation == "mean" else elements
+
+
+def _on_host(value: Any) -> Tensor:
+    # Moved before it is widened, since some devices have no float64.
+    return torch.as_tensor(value.detach().cpu() if isinstance(value, Tensor) else value, dtype=torch.float64)

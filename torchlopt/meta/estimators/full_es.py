@@ -1,6 +1,7 @@
 """What the estimators that run whole, fresh episodes share, and `FullES`."""
 
 import math
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_stack
 from torchlopt.meta.estimators.base import SlotEstimates, SlotEstimator, counted
 from torchlopt.meta.records import GradientEstimatorOut, Metrics, WorkerWeights
-from torchlopt.meta.unroll.schedules import TruncationSchedule
+from torchlopt.meta.unroll.schedules import TruncationSchedule, overrides_next_state
 from torchlopt.meta.unroll.slots import antithetic, device_of, draw_noise, scaled
 from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
 
@@ -34,6 +35,12 @@ class WholeEpisodeEstimator(SlotEstimator):
         if truncation_schedule.init(Generator(), None).length >= 2**62:
             raise ValueError(
                 f"{type(self).__name__}'s own truncation_schedule must end. Pass a constant or log-uniform one."
+            )
+        if overrides_next_state(truncation_schedule):
+            warnings.warn(
+                f"{type(self).__name__} fixes each episode's length in advance, and never calls the next_state of "
+                f"{type(truncation_schedule).__name__}. Draw the length in its init.",
+                stacklevel=3,
             )
         self.truncation_schedule, self.loss_type = truncation_schedule, loss_type
 

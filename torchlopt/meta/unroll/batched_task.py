@@ -34,7 +34,10 @@ class BatchedTask:
     def __init__(self, family: TaskFamily, aux_key: str | None, replay: bool) -> None:
         self._family, self._aux_key = family, aux_key
         self._can_batch: bool | None = None
-        self._replays = {name: Replayed(partial(getattr(self, name), seed=0)) for name in ("_scores", "_gradients")}
+        self._replays = {
+            name: Replayed(partial(getattr(self, name), seed=0), f"the task {family.name}")
+            for name in ("_scores", "_gradients")
+        }
         self._replay = replay
 
     def scores(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:

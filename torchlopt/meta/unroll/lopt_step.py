@@ -13,7 +13,12 @@ from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.meta.records import OuterState, TruncatedUnrollOut
 from torchlopt.meta.unroll.batched_task import BatchedTask
 from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
-from torchlopt.meta.unroll.schedules import NeverEndingTruncationSchedule, TruncationSchedule
+from torchlopt.meta.unroll.schedules import (
+    NeverEndingTruncationSchedule,
+    TruncationSchedule,
+    TruncationState,
+    overrides_next_state,
+)
 from torchlopt.meta.unroll.slots import copied, device_of, repeated
 from torchlopt.meta.unroll.truncated_step import PartnerStep, VectorizedTruncatedStep
 from torchlopt.tasks.base import TaskFamily
@@ -134,7 +139,10 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
 
     def _whole_episodes(self, thetas: Tree, outer_state: OuterState, key: Generator, length: int) -> Tree:
         return tree_index(
-            self._start(repeated(thetas, 1), range(self.num_tasks), draw_seed(key), outer_state, length), 0
+            self._start(
+                repeated(thetas, 1), range(self.num_tasks), draw_seed(key), outer_state, [length] * self.num_tasks
+            ),
+            0,
         )
 
     def _check_never_ends(self, estimator: str) -> None:
@@ -161,10 +169,15 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         )
 
     def _start(
-        self, thetas: Tree, slots: Sequence[int], seed: int, outer_state: OuterState | None, length: int | None = None
+        self,
+        thetas: Tree,
+        slots: Sequence[int],
+        seed: int,
+        outer_state: OuterState | None,
+        lengths: list[int] | None = None,
     ) -> Tree:
         """New episodes for `slots`, whose weights are `thetas`. Partners get the same task and parameters."""
-        episodes, lengths = [], []
+        episodes, drawn = [], []
         for slot in slots:
             key = stream(seed, "start", slot)
             cfg = self.task_family.sample(key)
@@ -172,8 +185,9 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
             episodes.append(
                 {"params": params, "model_state": () if model_state is None else model_state, "task_param": cfg}
             )
-            lengths.append(length or int(self.trunc_sched.init(key, outer_state).length))
-        device, horizons = device_of(thetas), torch.tensor(lengths)
+            if lengths is None:
+                drawn.append(self._length_of(self.trunc_sched.init(key, outer_state)))
+        device, horizons = device_of(thetas), torch.tensor(lengths or drawn)
         state = tree_map(lambda leaf: leaf.detach().to(device), tree_stack(episodes))
         state |= {"inner_step": torch.zeros_like(horizons), "length": horizons, "is_done": horizons < 0}
         state = repeated(state, len(tree_leaves(thetas)[0]))
@@ -184,9 +198,29 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
             return state
         due = state["is_done"][0].nonzero()[:, 0]
         thetas = tree_map(lambda leaf: leaf.index_select(1, due.to(leaf.device)), optimizers.thetas)
-        fresh = self._start(thetas, due.tolist(), seed, outer_state)
+        lengths = state["length"][0, due].tolist() if overrides_next_state(self.trunc_sched) else None
+        fresh = self._start(thetas, due.tolist(), seed, outer_state, lengths)
         # Never in place: a rule's state may hold one tensor twice, or a part of theta.
         return tree_map(lambda old, new: old.index_copy(1, due.to(old.device), new.to(old.dtype)), state, fresh)
+
+    def _length_of(self, truncation: TruncationState) -> int:
+        if overrides_next_state(self.trunc_sched) and getattr(truncation, "_fields", ()) != TruncationState._fields:
+            raise TypeError(
+                f"{type(self.trunc_sched).__name__} overrides next_state, so its state must be a TruncationState: "
+                f"a slot keeps only the length. Got {truncation!r}."
+            )
+        return int(truncation.length)
+
+    def _ends(self, length: Tensor, step: Tensor, seed: int, outer_state: OuterState | None) -> tuple[Tensor, Tensor]:
+        """The schedule's `next_state` in every slot. The default one needs no call: a reset draws the new length."""
+        if not overrides_next_state(self.trunc_sched):
+            return length, step >= length
+        answers = [
+            self.trunc_sched.next_state(TruncationState(own), at, stream(seed, "schedule", slot), outer_state)
+            for slot, (own, at) in enumerate(zip(length[0].tolist(), step[0].tolist(), strict=True))
+        ]
+        lengths, ends = [self._length_of(state) for state, _ in answers], [bool(done) for _, done in answers]
+        return torch.tensor([lengths] * len(step)), torch.tensor([ends] * len(step))
 
     def _advance(
         self, optimizers: ParticleOptimizers, state: Tree, key: Generator, data: Any, outer_state: OuterState | None
@@ -203,8 +237,8 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
                 data = self._draw(self._meta_loss_split, seed, device, purpose="score")
             meta_loss = self._tasks.scores(cfgs, params, scores.model_state, data, seed + 1).meta_loss
         inner_step = state["inner_step"] + 1
-        is_done = inner_step >= state["length"]
+        length, is_done = self._ends(state["length"], inner_step, seed, outer_state)
         state = state | {"params": params, "model_state": scores.model_state, "opt_state": opt_state}
         mask = torch.ones(self.num_tasks, dtype=torch.bool, device=device)
         out = TruncatedUnrollOut(meta_loss, is_done[0].clone(), cfgs, inner_step[0].clone(), mask)
-        return state | {"inner_step": inner_step, "is_done": is_done}, out
+        return state | {"inner_step": inner_step, "length": length, "is_done": is_done}, out

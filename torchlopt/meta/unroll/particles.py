@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchlopt._replay import Replayed
 from torchlopt._tree import Tree
-from torchlopt.learned.rule import Rule
+from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.learned.tensorwise import TensorwiseRule
 from torchlopt.transform.base import apply_updates
 
@@ -43,7 +43,9 @@ class ParticleRule:
     def mapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`vmap(function)`, replayed where it can be. Functions are told apart by name."""
         if function.__name__ not in self._recordings:
-            self._recordings[function.__name__] = Replayed(torch.func.vmap(function))
+            self._recordings[function.__name__] = Replayed(
+                torch.func.vmap(function), f"the rule {rule_name(self.rule)}"
+            )
         replayed = self._recordings[function.__name__]
 
         def run(*arguments: Tree) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Generator
 
 from torchlopt._checks import check_count
+from torchlopt._random import draw_seed, stream
 from torchlopt.meta.records import OuterState
 
 
@@ -28,9 +29,18 @@ class TruncationSchedule(ABC):
     def next_state(
         self, state: TruncationState, step: int, key: Generator, outer_state: OuterState | None
     ) -> tuple[TruncationState, bool]:
-        """Whether the episode is done after `step` steps, and the state, with a new length if so."""
+        """Whether the episode is done after `step` steps, and the state, with a new length if so.
+
+        `VectorizedLOptTruncatedStep` asks an override of this about each slot after each step.
+        """
         is_done = bool(step >= state.length)
         return (self.init(key, outer_state) if is_done else state), is_done
+
+
+def overrides_next_state(schedule: TruncationSchedule) -> bool:
+    """Whether an episode may end elsewhere than at the length that `init` drew."""
+    method = getattr(schedule, "next_state", None)
+    return method is not None and getattr(method, "__func__", None) is not TruncationSchedule.next_state
 
 
 class ConstantTruncationSchedule(TruncationSchedule):
@@ -58,7 +68,9 @@ class LogUniformLengthSchedule(TruncationSchedule):
     def init(self, key: Generator, outer_state: OuterState | None) -> TruncationState:
         """Draw a length."""
         low, high = self._bounds(0 if outer_state is None else outer_state.outer_iteration)
-        share = float(torch.rand((), dtype=torch.float64, generator=key, device=key.device))
+        # Drawn on the host, since some devices have no float64.
+        host_key = key if key.device.type == "cpu" else stream(draw_seed(key))
+        share = float(torch.rand((), dtype=torch.float64, generator=host_key, device="cpu"))
         return TruncationState(math.floor(low * (high / low) ** share))
 
     def _bounds(self, iteration: int) -> tuple[int, int]:
