@@ -118,6 +118,9 @@ class LearnedOptimizer(TransformOptimizer):
         marks = {mark: [key for key, member in members.items() if member.group[mark]] for mark in self._marks}
         return super()._init_keywords(members) | marks
 
+    def _starts_from_shapes(self) -> bool:
+        return self._rule._starts_from_shapes
+
     def _shared_loss(self, loss: Tensor, device: torch.device) -> Tensor | None:
         if not self._rule.needs_loss and several_processes():
             # It could only make this rank skip a step that the others take.

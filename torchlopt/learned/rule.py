@@ -35,6 +35,8 @@ class Rule(ABC):
     needs_num_steps: ClassVar[bool] = False
     # Its step size falls to almost 0 at num_steps.
     _anneals: ClassVar[bool] = False
+    # Its first state is new memory, made from the parameters' shapes alone.
+    _starts_from_shapes: ClassVar[bool] = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlopt._distributed import gathered, is_sharded, local, ranks_of_rows
+from torchlopt._precision import widen
 from torchlopt._tree import Tree, tree_map
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.learned.tensorwise import State, TensorwiseRule
@@ -17,7 +18,7 @@ from torchlopt.transform.base import Transform
 def init(rule: Rule, transform: Transform, params: dict[str, Tensor], **extra: Any) -> Tree:
     """The first state, sharded as the rule declares."""
     if not any(map(is_sharded, params.values())) or not isinstance(rule, TensorwiseRule):
-        return transform.init(_whole(params), **extra)
+        return transform.init({key: _stand_in(rule, param) for key, param in params.items()}, **extra)
     tensors = {}
     # One at a time, since the whole model's state may not fit.
     for key, param in params.items():
@@ -69,9 +70,9 @@ def placed_as(saved: SplitState, fresh: SplitState) -> SplitState:
     return SplitState(saved.shared, own)
 
 
-def _stand_in(rule: TensorwiseRule, param: Tensor) -> Tensor:
-    """The whole parameter. The rules that have kernels start from its shape alone, so nothing need be gathered."""
-    return local(param).new_zeros(()).expand(param.shape) if rule._has_kernels else _whole(param)
+def _stand_in(rule: Rule, param: Tensor) -> Tensor:
+    """The whole parameter, or for a rule that reads no more of it, its shape."""
+    return widen(local(param).new_zeros(())).expand(param.shape) if rule._starts_from_shapes else _whole(param)
 
 
 def _whole(tree: Tree) -> Tree:

@@ -93,6 +93,10 @@ class TransformOptimizer(VersionedOptimizer):
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
         return {} if self._num_steps is None else {"num_steps": self._num_steps}
 
+    def _starts_from_shapes(self) -> bool:
+        """Whether `init` reads no parameter's values and returns only new tensors, so that none need be copied."""
+        return False
+
     def _shared_loss(self, loss: Tensor, device: torch.device) -> Tensor | None:
         """The loss that the step is given: the same on every rank."""
         if (ranks := ranks_of(*self._processes)).size > 1:
@@ -163,12 +167,15 @@ class TransformOptimizer(VersionedOptimizer):
     def _initial_state(self, members: dict[str, Member]) -> tuple[StateLayout, SplitState]:
         for member in members.values():
             check_supported(member.param, f"The {member.label}")
-        params = {key: widen(member.param.detach()) for key, member in members.items()}
+        params = {key: member.param.detach() for key, member in members.items()}
+        if not self._starts_from_shapes():
+            params = {key: widen(param) for key, param in params.items()}
         state = self._transform.init(params, **self._init_keywords(members))
         layout = StateLayout(state, params)
         parts = layout.split(state, params)
         del state
-        clone_tensors_(parts)
+        if not self._starts_from_shapes():
+            clone_tensors_(parts)
         return layout, parts
 
     def _add_rounding_count(self, parts: SplitState, members: dict[str, Member]) -> None:

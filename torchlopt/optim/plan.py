@@ -54,5 +54,8 @@ class Plan:
         return grads if self.step.fits(grads) else None
 
 
-def _roles(groups: list[dict[str, Any]]) -> list[list[tuple[int, bool, bool]]]:
-    return [[(id(param), param.requires_grad, param.grad is None) for param in group["params"]] for group in groups]
+def _roles(groups: list[dict[str, Any]]) -> list[list[int]]:
+    # One number for each parameter: many tuples at every step would keep the garbage collector busy.
+    return [
+        [4 * id(each) + 2 * each.requires_grad + (each.grad is None) for each in group["params"]] for group in groups
+    ]

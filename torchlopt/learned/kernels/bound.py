@@ -1,5 +1,7 @@
 """Driving a kernel. Every tensor passes these checks before its address reaches compiled code."""
 
+import operator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -11,6 +13,13 @@ from torchlopt._distributed import is_sharded, local
 from torchlopt._precision import check_supported
 from torchlopt.learned.kernels.interface import STORAGE, Binding, Kernel, is_plain_memory
 
+_BYTES, _MISALIGNMENT = operator.attrgetter("nbytes"), (15).__and__
+_TRAITS: list[Callable[[Tensor], Any]] = [
+    type,
+    *map(operator.attrgetter, ("dtype", "device", "shape")),
+    *(Tensor.stride, Tensor.is_neg, Tensor._is_zerotensor),
+]
+
 
 class BoundKernel:
     """A kernel and its binding. Tensors that it cannot read where they lie are copied for it, at each step."""
@@ -21,7 +30,7 @@ class BoundKernel:
         for param, grad in zip(binding.params, grads, strict=True):
             _check_pair(param, grad)
         params, grads = self._local(binding.params), self._local(grads)
-        self._forms = _forms([*params, *grads])
+        self._forms = list(_forms([*params, *grads]))
         self._copied_params = [
             place
             for place, param in enumerate(params)
@@ -44,7 +53,8 @@ class BoundKernel:
     def fits(self, params: list[Tensor], grads: list[Tensor]) -> bool:
         """Whether these have the forms that the kernel was bound with."""
         try:
-            return _forms(self._local([*params, *grads])) == self._forms
+            is_as_long = len(params) == len(self.binding.params)
+            return is_as_long and all(map(operator.eq, _forms(self._local([*params, *grads])), self._forms))
         except RuntimeError:
             # A sparse tensor has no strides. Binding again names it.
             return False
@@ -86,27 +96,21 @@ class BoundKernel:
         return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def addresses(tensors: list[Tensor]) -> list[Any]:
-    """Where state lies. It is bound by address, so any change here calls for a new binding."""
-    return [((each if type(each) is Tensor else local(each)).data_ptr(), each.nbytes) for each in tensors]
+def addresses(tensors: list[Tensor]) -> list[int]:
+    """Where state lies, and its sizes. It is bound by address, so any change here calls for a new binding."""
+    if set(map(type, tensors)) != {Tensor}:
+        tensors = list(map(local, tensors))
+    return [*map(Tensor.data_ptr, tensors), *map(_BYTES, tensors)]
 
 
-def _forms(tensors: list[Tensor]) -> list[Any]:
-    return [
-        (
-            type(each),
-            each.dtype,
-            each.device,
-            each.shape,
-            each.stride(),
-            each.is_neg(),
-            each._is_zerotensor(),
-            each.data_ptr() % 16,
-            # Offloading code frees a tensor's storage, and leaves its shape.
-            each.untyped_storage().nbytes() > 0,
-        )
-        for each in tensors
-    ]
+def _forms(tensors: list[Tensor]) -> Iterator[Any]:
+    """All that a kernel relies on. It is read at every step, so it is gathered without a Python loop, and not kept."""
+    return chain(
+        *(map(read, tensors) for read in _TRAITS),
+        map(_MISALIGNMENT, map(Tensor.data_ptr, tensors)),
+        # Offloading code frees a tensor's storage, and leaves its shape.
+        map(bool, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))),
+    )
 
 
 def _lie_alike(param: Tensor, grad: Tensor) -> bool:

@@ -41,6 +41,7 @@ class Helm(TensorwiseRule):
     name: ClassVar[str] = "helm"
     needs_num_steps: ClassVar[bool] = True
     _anneals: ClassVar[bool] = True
+    _starts_from_shapes: ClassVar[bool] = True
     _has_kernels: ClassVar[bool] = True
     # The side of a factor's diagonal blocks: a power of 2, from 16.
     _block: ClassVar[int] = 64

@@ -155,9 +155,10 @@ class Tables:
         )
         self._variants.append(Variant(STORAGE[param.dtype], STORAGE[grad.dtype], aligned))
         factors_stride = size if is_vector else 2 * shard.left.stride(-3)
-        addresses = *map(Tensor.data_ptr, (*history, shard.left)), factors_stride, shard.signals.data_ptr()
+        momentum, direction, moments, signals = map(Tensor.data_ptr, (*history, shard.left, shard.signals))
+        state = momentum, direction, moments, factors_stride, signals
         slots = self._chunk_bounds[-1], self._tile_bounds[-1]
-        self._tensors.append(TensorRow(shard.rows, shard.columns, size, first, *addresses, group, *slots, *strides))
+        self._tensors.append(TensorRow(shard.rows, shard.columns, size, first, *state, group, *slots, *strides))
         chunks = math.ceil(size / CHUNK)
         self._chunk_bounds.append(slots[0] + chunks)
         self._tile_bounds.append(slots[1] + chunks * is_vector)
