@@ -1,0 +1,137 @@
+"""The memory that a step needs and the bytes that it moves, counted without a GPU.
+
+python benchmarks/footprint.py memory      on the meta device: GPT-2, and a table of 1,000,000 x 16
+python benchmarks/footprint.py traffic     under Triton's interpreter: one of GPT-2's layers, in some minutes
+"""
+
+import argparse
+import bisect
+import math
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchlopt
+from torchlopt._tree import tree_leaves
+from torchlopt.learned.kernels import dispatch, tensor_table
+
+Make = Callable[[list[torch.nn.Parameter]], Any]
+Shapes = Sequence[Sequence[int]]
+
+
+class _Allocations(TorchDispatchMode):
+    """Follows the memory of every tensor that an operation makes on the meta device."""
+
+    def __init__(self, existing: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self.held = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta and tensor.untyped_storage() not in self._known:
+                self._known.add(storage := tensor.untyped_storage())
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+def extra_memory(make: Make, shapes: Shapes, triton: bool) -> float:
+    """The most that the first two steps hold beyond the state, tables included, over the parameters' size."""
+    params = [torch.nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
+    grads = [torch.empty_like(param) for param in params]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    optimizer, loss = make(params), torch.empty((), device="meta")
+    with dispatch.triton_anywhere() if triton else nullcontext(), mock.patch.object(tensor_table, "launch"):  # noqa: SIM117
+        with _Allocations([*params, *grads]) as allocations:
+            for _ in range(2):
+                optimizer.step(lambda: loss)
+    state = sum(value.nbytes for entries in optimizer.state.values() for value in entries.values())
+    return (allocations.peak - state) / sum(param.nbytes for param in params)
+
+
+def traffic(make: Make, shapes: Shapes) -> tuple[float, float]:
+    """The bytes for each element that the Triton programs of a first step load and store, under the interpreter.
+
+    The first figure counts a block of factors or a table once for each launch, as a cache would serve it. The second
+    counts every access.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    params = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer, launch = make(params), tensor_table.launch
+    accesses: list[tuple[int, bool, int, int]] = []
+    launches = 0
+
+    def counted_launch(*arguments: Any, **constants: Any) -> None:
+        nonlocal launches
+        launches += 1
+        launch(*arguments, **constants)
+
+    def counted(name: str, mask_place: int) -> Any:
+        original = getattr(InterpreterBuilder, name)
+
+        def access(builder: Any, pointers: Any, *rest: Any) -> Any:
+            if (live := pointers.data[rest[mask_place].data.astype(bool)]).size:
+                size = live.size * math.ceil(pointers.get_element_ty().primitive_bitwidth / 8)
+                accesses.append((launches, "store" in name, int(live[0]), size))
+            return original(builder, pointers, *rest)
+
+        return mock.patch.object(InterpreterBuilder, name, access)
+
+    with dispatch.triton_anywhere(), mock.patch.object(tensor_table, "launch", counted_launch):  # noqa: SIM117
+        with counted("create_masked_load", 0), counted("create_masked_store", 1):
+            optimizer.step(lambda: 1.0)
+    large = [
+        tensor
+        for param in params
+        for tensor in (param, param.grad, *optimizer.state[param].values())
+        if tensor is not None and tensor.numel() >= param.numel()
+    ]
+    edges = sorted(edge for tensor in large for edge in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes))
+    streamed = [access for access in accesses if bisect.bisect(edges, access[2]) % 2]
+    cached = set(accesses) - set(streamed)
+    elements = sum(param.numel() for param in params)
+    return sum(each[3] for each in (*streamed, *cached)) / elements, sum(each[3] for each in accesses) / elements
+
+
+def helm(params: list[torch.nn.Parameter]) -> Any:
+    return torchlopt.LearnedOptimizer(params, num_steps=1000)
+
+
+def gpt2_layer(width: int = 768) -> Shapes:
+    matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    return [*matrices, *(shape[:1] for shape in matrices), *[(width,)] * 4]
+
+
+GPT2: Shapes = [(50257, 768), (1024, 768), *list(gpt2_layer()) * 12]
+MEMORY_CASES: dict[str, Shapes] = {"GPT-2": GPT2, "1,000,000 x 16": [(1_000_000, 16)]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["memory", "traffic"])
+    if parser.parse_args().part == "traffic":
+        os.environ["TRITON_INTERPRET"] = "1"
+        print("{:.1f} bytes an element; {:.1f} with no cache".format(*traffic(helm, gpt2_layer())))
+        return
+    for name, shapes in MEMORY_CASES.items():
+        print(f"{name}: Triton {extra_memory(helm, shapes, True):.1%}, plain {extra_memory(helm, shapes, False):.1%}")
+
+
+if __name__ == "__main__":
+    main()

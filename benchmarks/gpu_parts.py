@@ -1,0 +1,217 @@
+"""The parts of gpu_check.py, which runs each in a process of its own. A part reports rows as it finds them."""
+
+import copy
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import footprint
+import launches
+import torch
+from learned_step import drop_in
+from torch import nn
+
+import torchlopt
+from torchlopt import learned, tasks
+from torchlopt.learned.kernels import dispatch
+
+IS_TOY = not torch.cuda.is_available()
+DEVICE = torch.device("cpu" if IS_TOY else "cuda")
+
+
+def report(what: str, result: str, target: str = "", met: bool | None = None) -> None:
+    print("\nROW", json.dumps([what, result, target, met]), flush=True)
+
+
+def report_ratio(what: str, ratio: float, most: float | None) -> None:
+    """A ratio of times, which a toy run does not judge."""
+    met = None if IS_TOY or most is None else ratio <= most
+    report(what, "(toy)" if IS_TOY else f"{ratio:.3f}", "" if most is None else f"at most {most:g}", met)
+
+
+def model_of(name: str) -> Any:
+    """With random weights, so that nothing is downloaded."""
+    import transformers
+
+    def llama(width: int, layers: int, heads: int, shared_heads: int, words: int) -> Any:
+        sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": layers}
+        sizes |= {"num_attention_heads": heads, "num_key_value_heads": shared_heads, "vocab_size": words}
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))  # type: ignore[arg-type]
+
+    toy_gpt2: dict[str, Any] = {"n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 32, "n_positions": 8}
+    toy_resnet: dict[str, Any] = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+    with DEVICE:
+        if name == "GPT-2":
+            return transformers.GPT2LMHeadModel(transformers.GPT2Config(**toy_gpt2 if IS_TOY else {}))
+        if name == "ResNet-50":
+            config = transformers.ResNetConfig(**toy_resnet if IS_TOY else {"num_labels": 1000})
+            return transformers.ResNetForImageClassification(config)
+        if name == "Llama 1B":
+            return llama(8, 1, 1, 1, 32) if IS_TOY else llama(2048, 22, 32, 4, 32000)
+        return llama(32, 1, 2, 1, 256) if IS_TOY else llama(384, 6, 6, 2, 256)
+
+
+def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """They take turns of ten calls, after ten to warm up, so that Helm's rarer work counts as often as it comes."""
+    calls, seconds = 1 if IS_TOY else 10, dict[str, list[float]]()
+    for _ in range(1 if IS_TOY else 4):
+        for name, step in steps.items():
+            torch.get_device_module(DEVICE).synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                step()
+            torch.get_device_module(DEVICE).synchronize()
+            seconds.setdefault(name, []).append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(turns[-3:]) for name, turns in seconds.items()}
+
+
+def kernel_of(optimizer: Any) -> str:
+    step = optimizer._cache["plan"].step
+    return type(step.bound.kernel if hasattr(step, "bound") else step).__name__
+
+
+def _pytest(title: str, selection: str, toy_selection: str, *paths: str) -> None:
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "-p", "no:cacheprovider", "--tb=short", *paths]
+    result = subprocess.run([*command, "-k", toy_selection if IS_TOY else selection], stdout=subprocess.PIPE, text=True)
+    print(result.stdout)
+    report(title, result.stdout.splitlines()[-1].strip("= "), "all pass", result.returncode == 0)
+
+
+def helm_tests() -> None:
+    _pytest("Tests of Helm's kernels", "not CPUHelm", "TritonHelm and group", "tests/learned/test_helm_kernels.py")
+
+
+def elementwise_tests() -> None:
+    _pytest("Tests of the other kernels", "triton and not compile", "own_check", "tests/learned/test_kernels.py")
+
+
+def optimizer_tests() -> None:
+    _pytest("Tests of the classes and of graphs", "cuda", "meta and helm", "tests/optim", "tests/accumulate")
+
+
+def other_tests() -> None:
+    _pytest("Tests of K-FAC and meta-training", "cuda", "test_reference", "tests/kfac", "tests/meta")
+
+
+def training() -> None:
+    """A Llama on the characters of Python's `email` package, through the Triton kernels and through the plain code."""
+    steps, rows, length = (12, 8, 32) if IS_TOY else (200, 32, 256)
+    text = tasks.load_python_code().train.long()
+    torch.manual_seed(0)
+    starts, first, curves = torch.randint(len(text) - length, (steps, rows, 1)), model_of("small Llama"), []
+    for fused in (True, False):
+        model, losses = copy.deepcopy(first), []
+        optimizer = torchlopt.LearnedOptimizer(model, num_steps=steps, fused=fused)
+        for batch in text[starts + torch.arange(length)].to(DEVICE):
+            optimizer.zero_grad()
+            (loss := model(batch, labels=batch).loss).backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        curves.append(torch.stack(losses).view(-1, 1 if IS_TOY else 20).mean(1))
+        if fused:
+            report(
+                "Llama on text: the kernel that ran",
+                kernel_of(optimizer),
+                "TritonHelm",
+                kernel_of(optimizer) == "TritonHelm",
+            )
+    start, end, gap = float(curves[0][0]), float(curves[0][-1]), float((curves[0] / curves[1] - 1).abs().max())
+    report(
+        f"Llama on text: loss over {steps} steps", f"{start:.3f} to {end:.3f}", "falls by a fifth", end < 0.8 * start
+    )
+    # On a GPU two runs drift apart with their rounding, so there the losses are means over 20 steps.
+    most = 1e-4 if IS_TOY else 0.03
+    report("Llama on text: largest gap to the plain code's loss", f"{gap:.1e}", f"at most {most:g}", gap <= most)
+
+
+def counts() -> None:
+    """On GPT-2's shapes and the meta device, with or without a GPU."""
+    launched = len(launches.launches_of_a_step(footprint.helm, footprint.GPT2))
+    report("Helm on GPT-2: launches", str(launched), "at most 25", launched <= 25)
+    for name, each in footprint.MEMORY_CASES.items():
+        for path, most in {"Triton": 0.1, "plain": 2.0}.items():
+            share = footprint.extra_memory(footprint.helm, each, triton=path == "Triton")
+            report(f"Helm on {name}: extra memory, {path}", f"{share:.1%}", f"under {most:.0%}", share < most)
+
+
+def steps() -> None:
+    for name in ("GPT-2", "ResNet-50", "Llama 1B"):
+        _compare_steps(name, list(model_of(name).parameters())[: 3 if IS_TOY else None])
+
+
+def _compare_steps(name: str, params: list[nn.Parameter]) -> None:
+    for param in params:
+        param.grad = 0.01 * torch.randn_like(param)
+    # torch's Muon takes only matrices, and leaves the rest to AdamW.
+    matrices = [nn.Parameter(param.detach().flatten(1)) for param in params if param.ndim > 1]
+    for matrix in matrices:
+        matrix.grad = 0.01 * torch.randn_like(matrix)
+    muon = (
+        torch.optim.Muon(matrices, 1e-4),
+        torch.optim.AdamW([{"params": [each for each in params if each.ndim < 2]}], fused=True),
+    )
+    adamw, loss = torch.optim.AdamW(params, 1e-4, fused=True), torch.ones((), device=DEVICE)
+    velo = learned.VeLO(8, 2) if IS_TOY else learned.VeLO(512, 256)
+    for rule, make, most in [
+        ("Helm", footprint.helm, 3),
+        ("Celo", drop_in(learned.Celo()), 4),
+        ("VeLO", drop_in(velo), 4),
+    ]:
+        optimizer = make(params)
+        timed: dict[str, Callable[[], Any]] = {"AdamW": adamw.step, rule: lambda ours=optimizer: ours.step(loss=loss)}  # type: ignore[misc]
+        if rule == "Helm":
+            timed["Muon"] = lambda: [each.step() for each in muon]
+        seconds = median_seconds(timed)
+        print("NOTE", name, kernel_of(optimizer), {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
+        report_ratio(f"{name}: {rule}'s step over fused AdamW's", seconds[rule] / seconds["AdamW"], most)
+        if rule == "Helm":
+            report_ratio(f"{name}: Helm's step over Muon's", seconds[rule] / seconds["Muon"], 1)
+        if not IS_TOY and seconds[rule] > most * seconds["AdamW"]:
+            _print_profile(timed[rule])
+
+
+def _print_profile(step: Callable[[], Any]) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(10):
+            step()
+        torch.cuda.synchronize()
+    longest = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:8]
+    print("NOTE ms a step:", {event.key[:20]: round(event.device_time_total / 1e4, 3) for event in longest})
+
+
+def training_step() -> None:
+    """GPT-2 on 16 x 1,024 tokens under bf16 autocast."""
+    model = model_of("GPT-2")
+    tokens = torch.randint(model.config.vocab_size, (2, 8) if IS_TOY else (16, 1024), device=DEVICE)
+
+    def step(optimizer: Any) -> None:
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    helm = torchlopt.LearnedOptimizer(model, num_steps=10_000)
+    adamw = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    seconds = median_seconds({"Helm": lambda: step(helm), "AdamW": lambda: step(adamw)})
+    print("NOTE", kernel_of(helm), {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
+    report_ratio("GPT-2: a training step with Helm over one with AdamW", seconds["Helm"] / seconds["AdamW"], 1.05)
+    is_sound = helm.skipped_steps == 0 and all(math.isfinite(param.sum().item()) for param in model.parameters())
+    report("GPT-2: those steps were taken", str(is_sound), "True", is_sound)
+
+
+if __name__ == "__main__":
+    if IS_TOY:
+        from tests import interpreter
+
+        os.environ["TRITON_INTERPRET"] = "1"
+        interpreter.quicken()
+    with dispatch.triton_anywhere() if IS_TOY else nullcontext():
+        globals()[sys.argv[1]]()
