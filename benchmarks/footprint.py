@@ -10,7 +10,6 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 from unittest import mock
 
@@ -54,10 +53,10 @@ def extra_memory(make: Make, shapes: Shapes, triton: bool) -> float:
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
     optimizer, loss = make(params), torch.empty((), device="meta")
-    with dispatch.triton_anywhere() if triton else nullcontext(), mock.patch.object(tensor_table, "launch"):  # noqa: SIM117
-        with _Allocations([*params, *grads]) as allocations:
-            for _ in range(2):
-                optimizer.step(lambda: loss)
+    allocations = _Allocations([*params, *grads])
+    with dispatch.triton_anywhere(triton), mock.patch.object(tensor_table, "launch"), allocations:
+        for _ in range(2):
+            optimizer.step(lambda: loss)
     state = sum(value.nbytes for entries in optimizer.state.values() for value in entries.values())
     return (allocations.peak - state) / sum(param.nbytes for param in params)
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import footprint
@@ -213,5 +212,5 @@ if __name__ == "__main__":
 
         os.environ["TRITON_INTERPRET"] = "1"
         interpreter.quicken()
-    with dispatch.triton_anywhere() if IS_TOY else nullcontext():
+    with dispatch.triton_anywhere(IS_TOY):
         globals()[sys.argv[1]]()

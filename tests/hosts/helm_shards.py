@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import warnings
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -104,7 +103,7 @@ def main(folder, runs_before):
         model, optimizer = build(
             mesh if size == 3 else init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard"))
         )
-        with dispatch.triton_anywhere() if size == 3 else nullcontext():
+        with dispatch.triton_anywhere(size == 3):
             train(model, optimizer, range(4))
         assert optimizer.skipped_steps == 1
         assert_equal_to_one_process(model, optimizer, 4)

@@ -60,7 +60,7 @@ class Backend:
 def backend_fixture(*names):
     @pytest.fixture(params=[pytest.param(name, marks=TRITON if name == "TritonHelm" else ()) for name in names])
     def fixture(request):
-        with dispatch.triton_anywhere() if request.param == "TritonHelm" else nullcontext():
+        with dispatch.triton_anywhere(request.param == "TritonHelm"):
             yield Backend(request.param)
 
     return fixture

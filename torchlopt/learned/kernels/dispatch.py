@@ -24,9 +24,9 @@ _triton_anywhere = ContextVar("triton_anywhere", default=False)
 
 
 @contextmanager
-def triton_anywhere() -> Iterator[None]:
+def triton_anywhere(enabled: bool = True) -> Iterator[None]:
     """Bind to the Triton kernels on any device, unchecked: for the interpreter, and to count launches on `meta`."""
-    token = _triton_anywhere.set(True)
+    token = _triton_anywhere.set(enabled)
     try:
         yield
     finally:
