@@ -12,14 +12,14 @@ from torch.optim.optimizer import ParamsT
 
 from torchlopt import _cuda_graph
 from torchlopt._distributed import several_processes
-from torchlopt.learned import sharding
+from torchlopt.learned import flattened, sharding
 from torchlopt.learned.guard import Guard, all_finite
 from torchlopt.learned.io import Source, load
 from torchlopt.learned.io.files import check_values
 from torchlopt.learned.io.sources import DEFAULT_WEIGHTS
 from torchlopt.learned.kernels.steps import KernelStep, own_state
 from torchlopt.learned.layout import marked_groups
-from torchlopt.learned.rule import Rule, Theta, check_needs, check_theta, rule_name
+from torchlopt.learned.rule import Rule, Shape, Theta, check_needs, check_theta, rule_name
 from torchlopt.learned.tensorwise import TensorwiseRule
 from torchlopt.optim.bridge import TransformOptimizer
 from torchlopt.optim.groups import Member, members_of
@@ -56,6 +56,8 @@ class LearnedOptimizer(TransformOptimizer):
     """
 
     _rule_counts_steps = True
+    # Of each group as it was added. A sharding library may later put other tensors there.
+    _given_shapes: tuple[tuple[Shape, ...], ...] = ()
 
     def __init__(
         self,
@@ -94,13 +96,19 @@ class LearnedOptimizer(TransformOptimizer):
         """How many steps this object has skipped for a gradient or loss that was not finite."""
         return self._guard.skipped_steps
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, also in mid-run. Their state is made at the next step."""
+        super().add_param_group(param_group)
+        self._given_shapes += (flattened.shapes_of(self.param_groups[-1]),)
+
     def state_dict(self) -> dict[str, Any]:
         """The state, as for any PyTorch optimizer. Under FSDP2, call it on every rank: they pool Helm's factors."""
         self._consolidate()
         return super().state_dict()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_rule": self._rule, "_guard": self._guard, "_marks": self._marks}
+        own = {name: getattr(self, name) for name in ("_rule", "_guard", "_marks", "_given_shapes")}
+        return {**super().__getstate__(), **own}
 
     def _extra_defaults(self) -> dict[str, Any]:
         return self._marks
@@ -131,6 +139,8 @@ class LearnedOptimizer(TransformOptimizer):
 
     def _bound_step(self, plan: Plan, grads: list[Tensor]) -> BoundStep:
         assert isinstance(self._transform, _DropIn)
+        if not self._cache.get("flattened"):
+            self._cache["flattened"] = flattened.warn_if_flattened(self._rule, self.param_groups, self._given_shapes)
         if (step := self._transform.bind_kernel(plan, grads)) is not None:
             return step
         self._consolidate()

@@ -37,6 +37,8 @@ class Rule(ABC):
     _anneals: ClassVar[bool] = False
     # Its first state is new memory, made from the parameters' shapes alone.
     _starts_from_shapes: ClassVar[bool] = False
+    # An entry's step does not depend on how the entries are grouped into tensors.
+    _is_entrywise: ClassVar[bool] = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

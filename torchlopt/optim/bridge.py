@@ -157,7 +157,8 @@ class TransformOptimizer(VersionedOptimizer):
         shared = self._shared_state()
         own = {key: self.state.get(member.param) for key, member in tracked.items()}
         layout = self._cache.get("layout")
-        if layout is not None and layout.keys == own.keys() and None not in own.values():
+        # Merely looking up `optimizer.state[p]`, as DeepSpeed does, leaves an empty entry behind.
+        if layout is not None and layout.keys == own.keys() and all(own.values()):
             return layout, SplitState(shared, own)  # type: ignore[arg-type]
         layout, fresh = self._initial_state(tracked)
         if shared and difference(shared, fresh.shared):

@@ -24,6 +24,8 @@ def _log_complement(name: str, decay: float) -> Weight:
 
 
 class _FewWeights(TensorwiseRule):
+    _is_entrywise: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         # Declaring the weights checks their initial values.
         self._weights()

@@ -49,6 +49,7 @@ class Linear(_History):
     base: float = 0.0
 
     name: ClassVar[str] = "linear"
+    _is_entrywise: ClassVar[bool] = True
 
     def _weights(self) -> dict[str, Weight]:
         return {"theta_grad": uniform((self.tau,), self.base, self.scale)}
@@ -72,6 +73,7 @@ class LinearDx(_History):
     base_gram: float = 0.0
 
     name: ClassVar[str] = "linear_dx"
+    _is_entrywise: ClassVar[bool] = True
     _kept: ClassVar[tuple[str, ...]] = ("grads", "params")
 
     def _weights(self) -> dict[str, Weight]:
@@ -155,6 +157,7 @@ class CWRNN(TensorwiseRule):
     forget_bias: float = 1.0
 
     name: ClassVar[str] = "cwrnn"
+    _is_entrywise: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.cell not in _GATES:
@@ -220,6 +223,7 @@ class LDS(TensorwiseRule):
     rec_scale: float = 0.5
 
     name: ClassVar[str] = "lds"
+    _is_entrywise: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_count("num_units", self.num_units, maximum=_MAX_UNITS)

@@ -37,6 +37,7 @@ class PerParamMLP(TensorwiseRule):
     hidden_size: int = 64
 
     name: ClassVar[str] = "per_param_mlp"
+    _is_entrywise: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_decay("decay", self.decay)
@@ -62,6 +63,7 @@ class LSTMController(TensorwiseRule):
     hidden_size: int = 128
 
     name: ClassVar[str] = "lstm_controller"
+    _is_entrywise: ClassVar[bool] = True
     needs_loss: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
