@@ -74,7 +74,7 @@ class MatrixCall(Call):
         return torch.linalg.vector_norm(d.reshape(-1, self.shape[-1]), dim=1) != 0
 
     def restricted_to(self, reached: Tensor) -> Self:
-        """This call without the inputs of the other rows, whatever they hold."""
+        """This call without the inputs of the other rows, whatever finite values they hold."""
         call = copy.copy(self)
         call.counted = reached
         return call
@@ -112,7 +112,7 @@ class DenseCall(MatrixCall):
 
     def input_rows(self, dtype: torch.dtype) -> Tensor:
         rows = self._inputs.reshape(-1, 1, self._inputs.shape[-1])
-        return (rows if self.counted is None else rows.where(self.counted[:, None, None], 0)).to(dtype)
+        return (rows if self.counted is None else rows * self.counted[:, None, None]).to(dtype)
 
     def output_rows(self, d: Tensor) -> Tensor:
         return d.reshape(-1, 1, self.shape[-1])[..., self._columns]
@@ -224,7 +224,7 @@ class ConvCall(MatrixCall):
         return (planes @ planes.mT).sum(0)
 
     def _counted_images(self, dtype: torch.dtype) -> Tensor:
-        return (self._images if self._read is None else self._images.where(self._read, 0)).to(dtype)
+        return (self._images if self._read is None else self._images * self._read).to(dtype)
 
     def _by_channel(self, d: Tensor) -> Tensor:
         return d.reshape(len(self._images), self._geometry.groups, -1, self._positions)
