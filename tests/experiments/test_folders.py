@@ -132,14 +132,14 @@ def test_a_folder_has_one_writer(command, line):
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("writer", ["os.fsync", "tensorboard.summary.writer.record_writer.RecordWriter.write"])
-def test_a_full_disk_ends_in_one_message(command, monkeypatch, writer):
+def test_a_full_disk_ends_in_one_message(command, monkeypatch, writer, capsys):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(writer, fail)
     with pytest.raises(SystemExit, match=r"No space left on device.*run it again"):
-        command("train steps=2 out=run")
-    assert not Path("run/result.json").exists()
+        command("train steps=2 progress=false out=run")
+    assert (Path("run/result.json").exists(), capsys.readouterr().err) == (False, "")
 
 
 def test_ctrl_c_ends_in_one_message(command, monkeypatch, capsys):

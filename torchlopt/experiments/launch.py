@@ -43,7 +43,8 @@ def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
             with setting_up():
                 _check_keys(config, config_name)
                 _apply_shared_settings(config)
-            run(config, folder)
+            with _writing_to(folder):
+                run(config, folder)
         except RunError as error:
             # Hydra made the folder before the config could be checked.
             with suppress(OSError):
@@ -85,6 +86,16 @@ def setting_up() -> Iterator[None]:
         while isinstance(cause, InstantiationException) and cause.__cause__:
             cause = cause.__cause__
         raise RunError(_config_fault(cause)) from None
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if os.environ.get("TORCHLOPT_TRACEBACK"):
+            raise
+        raise RunError(f"The run in {folder} failed: {error}. Mend that and run it again.") from None
 
 
 def build(config: Any, *arguments: Any, **keywords: Any) -> Any:
