@@ -62,11 +62,19 @@ class ParamUpdate:
         if rests is not None:
             # The one number whose addition changes no bit.
             piece.scratch().masked_fill_(rests, -0.0)
-        if layout.dtype is layout.working_dtype:
+        # Multi-tensor operations refuse to write to a negated view.
+        is_negated = any(map(Tensor.is_neg, params))
+        if layout.dtype is layout.working_dtype and not is_negated:
             torch._foreach_add_(params, piece.widened())
             return
         stepped, views = layout.gather(params)
         torch._foreach_add_(views, piece.widened())
         piece.free()
-        layout.round_(stepped, layout.dtype, count)
-        torch._foreach_copy_(params, views)
+        if layout.dtype is not layout.working_dtype:
+            layout.round_(stepped, layout.dtype, count)
+        if is_negated:
+            for param, view in zip(params, views, strict=True):
+                # A copy between float32 and float16 ignores the negation.
+                param.copy_(view.to(param.dtype))
+        else:
+            torch._foreach_copy_(params, views)
