@@ -193,9 +193,11 @@ def test_each_particle_has_its_own_weights_count_and_horizon(rule, kernel):
 
 
 @pytest.mark.filterwarnings("ignore:(invalid value|overflow):RuntimeWarning")
-@pytest.mark.parametrize("bad", [float("nan"), float("inf"), 1e30])
-def test_a_gradient_that_is_not_finite_changes_nothing(bad, kernel):
-    rule, params = FUSED_RULES[2], [torch.nn.Parameter(value) for value in tensors([(3,), (4, 5)], kernel.device)]
+@pytest.mark.parametrize(
+    ("rule", "bad"), [(FUSED_RULES[2], float("nan")), (learned.Celo(), float("inf")), (FUSED_RULES[4], 1e30)]
+)
+def test_a_gradient_that_is_not_finite_changes_nothing(rule, bad, kernel):
+    params = [torch.nn.Parameter(value) for value in tensors([(3,), (4, 5)], kernel.device)]
     optimizer = torchlopt.LearnedOptimizer(params, (rule, random_theta(rule)), num_steps=10)
     for param in params:
         param.grad = param.detach().sin()

@@ -87,52 +87,84 @@ def run_narrow(found, begun, weights, OWN: tl.constexpr, LAYERS: tl.constexpr, F
 
 
 @triton.jit
-def begin_wide(
-    job, weights, moments, norm_eps, OWN: tl.constexpr, COUNT: tl.constexpr, HIDDEN: tl.constexpr, UNITS: tl.constexpr
-):
-    """The first matrix with the normalisers in it. Units past HIDDEN, up to the power of two UNITS, have no weights."""
-    places, units = tl.arange(0, 16 if COUNT <= 16 else 32)[:, None], tl.arange(0, UNITS)[None, :]
+def begin_wide(job, moments, norm_eps, OWN: tl.constexpr, COUNT: tl.constexpr):
+    """For a whole tile: each input's row in the first matrix, and its normaliser, or 0 past the last input."""
+    places = tl.arange(0, 16 if COUNT <= 16 else 32)[:, None]
     numbers = tl.minimum(input_number(job, places, OWN), COUNT - 1)
-    matrix = tl.load(weights + numbers * HIDDEN + units, (places < COUNT) & (units < HIDDEN), other=0.0)
-    return matrix * normaliser(moments, numbers, norm_eps)
+    return numbers, tl.where(places < COUNT, normaliser(moments, numbers, norm_eps), 0.0)
 
 
 @triton.jit
 def run_wide(
-    values, rms_eps, first, weights, KIND: tl.constexpr, HIDDEN: tl.constexpr, LAYERS: tl.constexpr, FORM: tl.constexpr
-):
-    """The outputs d and a. A thread's four elements take turns: their units would not fit in its registers."""
-    lanes, units = tl.arange(0, 4)[None, :], tl.arange(0, first.shape[1])
-    is_real = units < HIDDEN
+    values, rms_eps, begun, weights,
+    KIND: tl.constexpr, HIDDEN: tl.constexpr, UNITS: tl.constexpr, LAYERS: tl.constexpr, FORM: tl.constexpr,
+):  # fmt: skip
+    """The outputs d and a. To fit in registers, a thread's four elements take turns, and UNITS go at a time."""
+    GROUPS: tl.constexpr = (HIDDEN + UNITS - 1) // UNITS
+    numbers, scales = begun
+    lanes, units = tl.arange(0, 4)[None, :], tl.arange(0, UNITS)
     d = tl.full(values[0].shape, 0.0, tl.float32)
-    a = d
-    for lane in range(4):
-        picked = ()
-        for i in tl.static_range(len(values)):
-            if values[i].shape[1] == 1:
-                picked = picked + (values[i],)
-            else:
-                evens, odds = tl.split(tl.reshape(values[i], (d.shape[0], 1, 2, 2)))
-                low, high = tl.split(tl.where(lane % 2 == 0, evens, odds))
-                picked = picked + (tl.where(lane < 2, low, high),)
-        found = inputs(picked, rms_eps, KIND, FORM)
-        hidden = tl.dot(side_by_side(found, 4 if len(found) <= 16 else 5), first, input_precision="tf32x3")
-        layer = weights + len(found) * HIDDEN
-        hidden = at_least(hidden + tl.load(layer + units, is_real, other=0.0)[None, :], 0.0)
+    a, lane = d, 0
+    # Out of a `for` loop the compiler would hoist all the weights, into registers.
+    while lane < 4:
+        found = inputs(_of_lane(values, lane), rms_eps, KIND, FORM)
+        x, layer, hidden = side_by_side(found, 4 if len(found) <= 16 else 5), weights + len(found) * HIDDEN, ()
+        for group in tl.static_range(GROUPS):
+            outputs = group * UNITS + units[None, :]
+            matrix = scales * tl.load(weights + numbers * HIDDEN + outputs, outputs < HIDDEN, other=0.0)
+            total = _add_product(tl.full((x.shape[0], UNITS), 0.0, tl.float32), x, matrix)
+            hidden = hidden + (at_least(total + tl.load(layer + outputs, outputs < HIDDEN, other=0.0), 0.0),)
         layer += HIDDEN
         for _ in range(LAYERS - 1):
-            at = layer + units[:, None] * HIDDEN + units[None, :]
-            hidden = tl.dot(
-                hidden, tl.load(at, is_real[:, None] & is_real[None, :], other=0.0), input_precision="tf32x3"
-            )
-            hidden = at_least(hidden + tl.load(layer + HIDDEN * HIDDEN + units, is_real, other=0.0)[None, :], 0.0)
+            hidden = _wide_layer(hidden, layer, HIDDEN, UNITS)
             layer += (HIDDEN + 1) * HIDDEN
-        d = tl.where(lanes == lane, _output(hidden, layer, units, HIDDEN), d)
-        a = tl.where(lanes == lane, _output(hidden, layer + 1, units, HIDDEN), a)
+        d = tl.where(lanes == lane, _output(hidden, layer, HIDDEN, UNITS), d)
+        a = tl.where(lanes == lane, _output(hidden, layer + 1, HIDDEN, UNITS), a)
+        lane += 1
     return d, a
 
 
 @triton.jit
-def _output(hidden, column, units, HIDDEN: tl.constexpr):
-    weights = tl.load(column + 2 * units, units < HIDDEN, other=0.0)
-    return tl.sum(hidden * weights[None, :], 1)[:, None] + tl.load(column + 2 * HIDDEN)
+def _of_lane(values, lane):
+    picked = ()
+    for i in tl.static_range(len(values)):
+        if values[i].shape[1] == 1:
+            picked = picked + (values[i],)
+        else:
+            evens, odds = tl.split(tl.reshape(values[i], (values[i].shape[0], 1, 2, 2)))
+            low, high = tl.split(tl.where(lane % 2 == 0, evens, odds))
+            picked = picked + (tl.where(lane < 2, low, high),)
+    return picked
+
+
+@triton.jit
+def _add_product(total, x, matrix):
+    """Each side is split into the bits that TF32 holds and the rest. It takes fewer registers than "tf32x3"."""
+    x_high = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    high = (matrix.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    total = tl.dot(x - x_high, high, total, input_precision="tf32")
+    total = tl.dot(x_high, high, total, input_precision="tf32")
+    return tl.dot(x_high, matrix - high, total, input_precision="tf32")
+
+
+@triton.jit
+def _wide_layer(hidden, layer, HIDDEN: tl.constexpr, UNITS: tl.constexpr):
+    units, stepped = tl.arange(0, UNITS), ()
+    for group in tl.static_range(len(hidden)):
+        outputs, total = group * UNITS + units[None, :], tl.full(hidden[0].shape, 0.0, tl.float32)
+        for source in tl.static_range(len(hidden)):
+            rows = source * UNITS + units[:, None]
+            matrix = tl.load(layer + rows * HIDDEN + outputs, (rows < HIDDEN) & (outputs < HIDDEN), other=0.0)
+            total = _add_product(total, hidden[source], matrix)
+        bias = tl.load(layer + HIDDEN * HIDDEN + outputs, outputs < HIDDEN, other=0.0)
+        stepped = stepped + (at_least(total + bias, 0.0),)
+    return stepped
+
+
+@triton.jit
+def _output(hidden, column, HIDDEN: tl.constexpr, UNITS: tl.constexpr):
+    total = tl.full(hidden[0].shape, 0.0, tl.float32)
+    for group in tl.static_range(len(hidden)):
+        units = group * UNITS + tl.arange(0, UNITS)[None, :]
+        total += hidden[group] * tl.load(column + 2 * units, units < HIDDEN, other=0.0)
+    return tl.sum(total, 1)[:, None] + tl.load(column + 2 * HIDDEN)

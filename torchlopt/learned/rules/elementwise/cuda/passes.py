@@ -10,7 +10,7 @@ from triton import next_power_of_2
 from torchlopt import _cuda_graph
 from torchlopt.learned.kernels import tensor_table
 from torchlopt.learned.kernels.interface import Binding
-from torchlopt.learned.rules.elementwise.cuda import controllers, programs, sides
+from torchlopt.learned.rules.elementwise.cuda import controllers, network, programs, sides
 from torchlopt.learned.rules.elementwise.cuda.tables import Tables
 from torchlopt.learned.rules.elementwise.operands import Operand
 from torchlopt.learned.rules.elementwise.passes import MOMENTS, CeloController, ElementPasses
@@ -83,10 +83,10 @@ class TritonPasses(ElementPasses):
             *(self.moments, self._features.norm_eps, float(shape.exp_mult), self._step_sizes, self._count),
             *(networks, networks.stride(0), networks.stride(1), gains, gains.stride(0), gains.stride(1)),
             HIDDEN=shape.hidden_size,
-            UNITS=max(16, next_power_of_2(shape.hidden_size)),
+            UNITS=16 if shape.hidden_size <= 32 else 32,
             LAYERS=shape.hidden_layers,
             KEEPS_PARAMS=self._keeps_params,
-            num_stages=1,
+            **_apply_options(shape.hidden_size),
         )
 
     def _advance_sides(self, **constants: bool) -> None:
@@ -98,6 +98,17 @@ class TritonPasses(ElementPasses):
 
     def _launch(self, kind: str, program: Any, first: tuple[Tensor, ...], *arguments: Any, **constants: Any) -> None:
         for tasks, own in self._tables.launches[kind]:
+            # Without wide loads a thread holds a row's values for each of its elements, so it gets half as many.
+            options = constants if own.get("ALIGNED", True) else constants | {"num_warps": 8, "maxnreg": None}
             tensor_table.launch(
-                program, tasks.programs, *first, self._tables.table, tasks.table, *arguments, **own, **constants
+                program, tasks.programs, *first, self._tables.table, tasks.table, *arguments, **own, **options
             )
+
+
+def _apply_options(hidden_size: int) -> dict[str, int]:
+    """The most programs at once that spill no register, as benchmarks/launches.py shows."""
+    if hidden_size <= network.NARROW.value:
+        # Left alone, the assembler takes 252 registers, which leaves room for two programs and not three.
+        return {"maxnreg": 168}
+    # Above 32 units a thread takes two elements, and so loads 8 bytes. Products then take far longer than loads.
+    return {"num_stages": 1, "num_warps": 4 if hidden_size <= 32 else 8}

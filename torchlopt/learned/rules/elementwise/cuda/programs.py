@@ -164,7 +164,7 @@ def apply(
     if HIDDEN <= NARROW:
         begun = begin_narrow(job, weights, own_moments, norm_eps, of_columns, tile[3], OWN, COUNT, HIDDEN)
     else:
-        begun = begin_wide(job, weights, own_moments, norm_eps, OWN, COUNT, HIDDEN, UNITS)
+        begun = begin_wide(job, own_moments, norm_eps, OWN, COUNT)
     while start < end:
         at, mask, number, has_row = find_block(tile, start, end, FORM)
         g, p = read(grad + at, mask, GRAD), read(param + at, mask, PARAM)
@@ -176,7 +176,7 @@ def apply(
         if HIDDEN <= NARROW:
             d, a = run_narrow(inputs(values, rms_eps, KIND, FORM), begun, weights, OWN, LAYERS, FORM)
         else:
-            d, a = run_wide(values, rms_eps, begun, weights, KIND, HIDDEN, LAYERS, FORM)
+            d, a = run_wide(values, rms_eps, begun, weights, KIND, HIDDEN, UNITS, LAYERS, FORM)
         update = -gain * d * tl.exp(exp_mult * a)
         if KEEPS_PARAMS:
             tl.store(grad + at, update, mask)
