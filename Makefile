@@ -20,10 +20,10 @@ demo: install
 	$(BIN)/python benchmarks/demo.py outputs/demo/best.safetensors
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow --dist loadfile
 
 # It installs nothing, so that it runs offline on whatever torch a GPU machine has.
 gpu-check:

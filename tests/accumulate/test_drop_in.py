@@ -12,6 +12,8 @@ import torchlopt
 from tests.helpers import FUSED_RULES, assert_same, randn, random_theta, small_model, snapshot
 from torchlopt import MultiSteps, accumulate
 
+pytestmark = pytest.mark.filterwarnings("ignore:MultiSteps skipped")
+
 VELO = FUSED_RULES[2]
 INNER = {
     "adam": lambda model: torch.optim.AdamW(model.parameters(), 0.01),
@@ -138,6 +140,37 @@ def test_it_holds_one_float32_copy_of_the_gradients_and_keeps_small_terms():
         optimizer.step()
     assert param.tolist() == [-512] * 7
     assert [buffer.nbytes for buffer in optimizer._window.buffers.values()] == [28]
+
+
+def test_small_terms_add_up_in_a_bfloat16_accumulator():
+    param = nn.Parameter(torch.zeros(64))
+    optimizer = MultiSteps(torch.optim.SGD([param], 1.0), 200, False, accumulator_dtype=torch.bfloat16)
+    for step in range(200):
+        param.grad = torch.full_like(param, 0.001 if step else 1.0)
+        optimizer.step()
+    torch.testing.assert_close(param.data, torch.full_like(param, -1.199), rtol=0, atol=0.02)
+
+
+def test_skips_are_counted_and_warned_of():
+    model, optimizer = fresh(INNER["adam"], 2, should_skip_update_fn=accumulate.skip_not_finite)
+    feed(model, optimizer, randn(4, 5))
+    with pytest.warns(RuntimeWarning, match="skipped a micro-batch"):
+        feed(model, optimizer, randn(4, 5), torch.nan)
+    assert (optimizer.skipped_steps, optimizer.mini_step) == (1, 1)
+
+
+@pytest.mark.parametrize("unscaled_first", [False, True])
+def test_only_a_grad_scaler_is_told_that_it_handles_overflow(unscaled_first):
+    """Lightning refuses to clip for an optimizer that says so."""
+    (model, optimizer), scaler = fresh(INNER["adam"], 1, torch.float32), torch.amp.GradScaler("cpu")
+    assert not optimizer._step_supports_amp_scaling
+    for factor in (1.0, torch.inf):
+        scaler.scale(factor * model(torch.ones(5)).sum()).backward()
+        if unscaled_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (optimizer.gradient_step, optimizer.skipped_steps, optimizer.has_updated) == (1, 1, False)
 
 
 def test_flushing_nothing_or_a_window_without_weight_takes_no_step():

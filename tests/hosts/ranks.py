@@ -142,6 +142,13 @@ def hosted(folder, host, name):
     return HOSTS[host](name, folder, k=2, ranks=2, **options)
 
 
+def hosted_in_shards(folder, host, name, saved, accumulator):
+    from tests.hosts.sharded_trainers import HOSTS
+
+    params = HOSTS[host](name, folder, saved, stop=3, **{accumulator: 2})
+    return [param.full_tensor() for param in params]
+
+
 SHARDABLE = ["learned", "transform"]
 MATCHING = {
     **{(plain, "ddp", name, torch.float64): name for name in [*OPTIMIZERS, *problem.MORE_KFAC]},
@@ -162,7 +169,17 @@ REFUSED = {
     (checkpointed, "ddp", "transform", 2, 3, False): "Save when has_updated",
 }
 # Last, since a trainer may change the state of the process.
-HOSTED = {(hosted, host, name): name for host in ("accelerate", "hugging_face", "lightning") for name in OPTIMIZERS}
+TRAINERS = ("accelerate", "hugging_face", "lightning")
+SHARDED_RUNS = [
+    ("helm", "SHARDED", "k"),
+    ("helm", "FULL", "wrapped"),
+    ("learned", "SHARDED", "wrapped"),
+    ("transform", "FULL", "k"),
+]
+HOSTED = {
+    **{(hosted, host, name): name for host in TRAINERS for name in OPTIMIZERS},
+    **{(hosted_in_shards, host, *run): run[0] for host in TRAINERS for run in SHARDED_RUNS},
+}
 CASES = [*MATCHING, (stateless_kfac,), (kfac_with_a_layer_on_one_rank,), *REFUSED, *HOSTED]
 
 

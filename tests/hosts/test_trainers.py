@@ -70,3 +70,16 @@ def test_hugging_face_can_build_the_optimizer_itself(trainers, name, tmp_path):
         return torchlopt.LearnedOptimizer, {"weights": (FUSED_RULES[2], random_theta(FUSED_RULES[2])), "num_steps": 20}
 
     assert_matches(trainers.with_hugging_face(name, tmp_path, optimizer_cls_and_kwargs=recipe), name)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_lightning_clips_each_micro_batch_under_a_grad_scaler(trainers, name, tmp_path):
+    from lightning.pytorch.plugins import MixedPrecision
+
+    plugin, how = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), {"wrapped": 2}
+    clipped, scaled = (
+        trainers.with_lightning(name, tmp_path, **how, gradient_clip_val=0.01, plugins=plugins)
+        for plugins in ([], [plugin])
+    )
+    torch.testing.assert_close(scaled, clipped)
+    assert not clipped[0].allclose(trainers.with_lightning(name, tmp_path, **how)[0])

@@ -46,7 +46,8 @@ def with_lightning(name, folder, k=1, wrapped=0, stop=None, ranks=1, dtype=torch
             callbacks=[LossCallback()],
             enable_model_summary=False,
             **quiet,
-            **options,
+            # A strategy serves one trainer only.
+            **{key: value() if key == "strategy" and callable(value) else value for key, value in options.items()},
         )
         rank = torch.distributed.get_rank() if ranks > 1 else 0
         # A resumed epoch counts on from where it stopped, but reads its loader from the start.
@@ -68,10 +69,10 @@ class WithLoss(nn.Module):
         return {"loss": (logits := self.net(x)).sub(labels).square().mean(), "logits": logits}
 
 
-def with_hugging_face(name, folder, k=1, wrapped=0, stop=None, ranks=1, **options):
+def with_hugging_face(name, folder, k=1, wrapped=0, stop=None, ranks=1, arguments=None, **options):
     def fit(**resume):
         model, calls = WithLoss(), wrapped or 1
-        arguments = transformers.TrainingArguments(
+        settings = transformers.TrainingArguments(
             folder,
             max_steps=STEPS * calls,
             per_device_train_batch_size=ROWS // (k * calls * ranks),
@@ -83,20 +84,21 @@ def with_hugging_face(name, folder, k=1, wrapped=0, stop=None, ranks=1, **option
             save_steps=stop or 1,
             use_cpu=True,
             disable_tqdm=True,
+            **arguments or {},
         )
         data = [{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)]
         given = options or {"optimizers": (optimizer_for(name, model, wrapped), None)}
         given = {key: value(model) if callable(value) else value for key, value in given.items()}
-        LossTrainer(model, arguments, train_dataset=data, **given).train(**resume)
+        LossTrainer(model, settings, train_dataset=data, **given).train(**resume)
         return list(model.parameters())
 
     unbroken = fit()
     return fit(resume_from_checkpoint=str(folder / f"checkpoint-{stop}")) if stop else unbroken
 
 
-def with_accelerate(name, folder, k=1, wrapped=0, stop=None, ranks=1):
+def with_accelerate(name, folder, k=1, wrapped=0, stop=None, ranks=1, **options):
     def prepared():
-        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=k), make_model()
+        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=k, **options), make_model()
         size = ROWS // (k * (wrapped or 1) * ranks)
         return accelerator, *accelerator.prepare(model, optimizer_for(name, model, wrapped), loader(size))
 

@@ -182,6 +182,7 @@ class LearnedOptimizer(TransformOptimizer):
 
 
 def _warn_of_adamws_settings(rule: Rule, groups: list[dict[str, Any]]) -> None:
+    groups = [group for group in groups if not any(getattr(value, "is_meta", False) for value in group.values())]
     if any(0 < group["lr"] < _LEAST_USUAL_LR for group in groups):
         warnings.warn(
             f"{rule_name(rule)} chooses its own step size, and lr only multiplies it, so an lr below {_LEAST_USUAL_LR} "
