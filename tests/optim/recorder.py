@@ -15,7 +15,7 @@ def tensors_in(tree):
 
 
 def pretend_to_capture():
-    return mock.patch.object(_cuda_graph, "is_capturing", lambda device: True)
+    return mock.patch.object(_cuda_graph, "is_capturing", return_value=True)
 
 
 class Recording(TorchDispatchMode):
