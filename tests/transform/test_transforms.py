@@ -47,7 +47,7 @@ def run_peer(build, before_step=lambda params: None):
             lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.2),
         ),
     ],
-    ids=repr,
+    ids=lambda each: repr(each).partition(" at ")[0],
 )
 def test_rule_follows_torch_optim(ours, theirs):
     torch.testing.assert_close(run(ours, PARAMS, GRADS), run_peer(theirs), rtol=0, atol=1e-12)
