@@ -75,6 +75,7 @@ MODULES = {
 # Old module and name: new module and name, for what was renamed or did not move with its module.
 NAMES: dict[str, str] = {
     "accumulate.window.Window": "accumulate.window.GradientWindow",
+    "kfac.hooks._Hook": "kfac.capture.compiled.Hook",
     "kfac.window.Window": "kfac.curvature.window.WindowSums",
 }
 

@@ -58,15 +58,24 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if active else nullcontext()
 
 
-@contextmanager
-def full_precision_products(device: torch.device) -> Iterator[None]:
+def full_precision_products(device: torch.device) -> AbstractContextManager[None]:
     """Keep the user's TF32 or bfloat16 setting for float32 products out of ours."""
+    return _products_in(device, ("ieee", "none"))
+
+
+def tf32_products(device: torch.device) -> AbstractContextManager[None]:
+    """On a GPU, float32 products take TF32 inputs on tensor cores, and add up in float32."""
+    return _products_in(device, ("tf32",)) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def _products_in(device: torch.device, precisions: tuple[str, ...]) -> Iterator[None]:
     backend: Any = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = backend.fp32_precision
-    if before in ("none", "ieee"):
+    if before in precisions:
         yield
         return
-    backend.fp32_precision = "ieee"
+    backend.fp32_precision = precisions[0]
     try:
         yield
     finally:

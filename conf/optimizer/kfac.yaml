@@ -1,9 +1,10 @@
 # The loss is the task's own, unless you add +optimizer.loss=NAME.
 _target_: torchlopt.KFAC
 lr: 0.1
-# null follows the scale of the loss.
+# A number selects the classic method.
 damping: null
-momentum: 0.8
+# null is the method's own.
+momentum: null
 weight_decay: 0.0
 norm_constraint: auto
 estimation_mode: fisher_gradients

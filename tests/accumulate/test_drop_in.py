@@ -60,7 +60,7 @@ def test_a_sum_equals_one_batch_with_the_summed_loss(inner):
     parts, whole = fresh(INNER[inner], 3, use_grad_mean=False), fresh(INNER[inner])
     if inner == "kfac":
         model = whole[0]
-        settings = {"estimation_mode": "ggn_exact", "inverse_update_period": 2, "damping": 1e-3}
+        settings = {"estimation_mode": "ggn_exact", "inverse_update_period": 2}
         whole = model, torchlopt.KFAC(model, loss="mse", reduction="batchmean", **settings)
     for step in range(3):
         x = randn(12, 5, seed=step)

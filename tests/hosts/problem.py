@@ -38,6 +38,7 @@ OPTIMIZERS = {"kfac": exact_kfac(), "learned": learned(FUSED_RULES[2]), "transfo
 MORE_RULES = {rule.name: learned(rule) for rule in [*FUSED_RULES, HELM, ALL_RULES[-1]]}
 MORE_RULES["plain"] = learned(FUSED_RULES[1], fused=False)
 MORE_KFAC = {
+    "classic": exact_kfac(normalize=False),
     # A stale basis of a singular factor would depend on rounding.
     "ekfac": exact_kfac(layer_tag_to_block_cls={"dense": kfac.EKFAC}, inverse_update_period=1),
     "adaptive": exact_kfac(
@@ -68,6 +69,14 @@ def train(model, optimizer, batches, **keywords):
             return loss
 
         optimizer.step(closure, **keywords)
+
+
+def fitted_product(batches):
+    model, blocks = make_model(), {"dense": kfac.EKFAC}
+    curvature = kfac.fit_curvature(
+        model, [(X[rows], Y[rows]) for rows in batches], "mse", "ggn_exact", layer_tag_to_block_cls=blocks
+    )
+    return list(curvature.multiply(dict(model.named_parameters()), 0.1, -1).values())
 
 
 def plain_result(name, dtype=torch.float64, steps=range(STEPS)):

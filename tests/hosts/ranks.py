@@ -149,6 +149,11 @@ def hosted_in_shards(folder, host, name, saved, accumulator):
     return [param.full_tensor() for param in params]
 
 
+def fitted(folder):
+    """The ranks differ in the number and the sizes of their batches."""
+    return problem.fitted_product([rows_of(0)[:3], rows_of(1)] if dist.get_rank() else [rows_of(0)[3:]])
+
+
 SHARDABLE = ["learned", "transform"]
 MATCHING = {
     **{(plain, "ddp", name, torch.float64): name for name in [*OPTIMIZERS, *problem.MORE_KFAC]},
@@ -180,7 +185,7 @@ HOSTED = {
     **{(hosted, host, name): name for host in TRAINERS for name in OPTIMIZERS},
     **{(hosted_in_shards, host, *run): run[0] for host in TRAINERS for run in SHARDED_RUNS},
 }
-CASES = [*MATCHING, (stateless_kfac,), (kfac_with_a_layer_on_one_rank,), *REFUSED, *HOSTED]
+CASES = [*MATCHING, (stateless_kfac,), (fitted,), (kfac_with_a_layer_on_one_rank,), *REFUSED, *HOSTED]
 
 
 def label(case):

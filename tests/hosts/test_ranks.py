@@ -9,7 +9,7 @@ import torch
 
 from tests.helpers import ROOT, assert_same
 from tests.hosts import ranks
-from tests.hosts.problem import STEPS, assert_matches, rows_of
+from tests.hosts.problem import STEPS, assert_matches, fitted_product, rows_of
 from tests.kfac.forms import close
 
 pytestmark = pytest.mark.slow
@@ -32,6 +32,10 @@ def test_the_ranks_agree_and_give_the_result_of_one_process(outcomes, case):
 
 def test_the_stateless_kfac_gives_the_result_of_one_process(outcomes):
     close(outcomes((ranks.stateless_kfac,)), [ranks.stateless_kfac(None, list(map(rows_of, range(STEPS))))] * 2)
+
+
+def test_a_curvature_that_is_fitted_on_both_is_that_of_all_the_data(outcomes):
+    close(outcomes((ranks.fitted,)), [fitted_product([rows_of(0), rows_of(1)])] * 2, 1e-8)
 
 
 def test_a_layer_that_runs_on_one_rank_keeps_the_ranks_equal(outcomes):

@@ -291,13 +291,13 @@ def test_factors_of_zeros_and_all_labels_ignored_leave_it_finite(use_exact_inver
 
 def test_a_failed_decomposition_keeps_the_last_inverse(monkeypatch):
     model = small_model(dtype=torch.float64)
-    optimizer = KFAC(model, inverse_update_period=2)
+    optimizer = KFAC(model, inverse_update_period=2, normalize=False)
     train(model, optimizer, steps=range(2))
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m: (m * torch.nan, torch.ones(len(m))))
     with pytest.warns(UserWarning, match="keeps its last inverse"):
         after = train(model, optimizer, steps=range(2, 4))
     monkeypatch.undo()
-    assert_same(after[0], trained(inverse_update_period=100)[0])
+    assert_same(after[0], trained(inverse_update_period=100, normalize=False)[0])
 
 
 @pytest.mark.parametrize("settings", [{}, ADAPTIVE, {"layer_tag_to_block_cls": {"dense": kfac.EKFAC}}])

@@ -43,6 +43,12 @@ def kfac(model, params, **options):
     return torchlopt.KFAC(model, loss="mse", params=params, **settings, **options)
 
 
+def normalized_kfac(model, params, **options):
+    return torchlopt.KFAC(
+        model, loss="mse", params=params, inverse_update_period=3, estimation_mode="ggn_exact", **options
+    )
+
+
 def one_then_two(step):
     return 2 if step else 1
 
@@ -61,6 +67,8 @@ BUILDERS = {
     "helm, plain": learned(HELM, fused=False),
     "rnn_mlp": learned(ALL_RULES[-1]),
     "kfac": kfac,
+    "normalized kfac": normalized_kfac,
+    "multi_steps, normalized kfac": accumulated(normalized_kfac),
     "multi_steps, velo": accumulated(learned(FUSED_RULES[2])),
     "multi_steps, kfac": accumulated(kfac),
 }

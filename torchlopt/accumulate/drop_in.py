@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -188,7 +189,8 @@ class MultiSteps(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        saving.load(self.inner_opt, self._window, self._ranks(), self._aliases(), state_dict)
+        with nullcontext() if self._follower is None else self._follower._loading(state_dict):
+            saving.load(self.inner_opt, self._window, self._ranks(), self._aliases(), state_dict)
         self._observed.clear()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

@@ -1,7 +1,8 @@
 """What `MultiSteps` tells an inner optimizer that wants more than the gradients."""
 
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, runtime_checkable
 
 from torchlopt._distributed import Ranks
 from torchlopt.optim.state import SplitState
@@ -22,6 +23,9 @@ class FollowsWindows(Protocol):
 
     def _clear_window(self) -> None:
         """Start the next window."""
+
+    def _loading(self, state_dict: dict[str, Any]) -> AbstractContextManager[None]:
+        """In here, `_saved_window` has the form that it had where `state_dict` was saved."""
 
     def _saved_window(self) -> SplitState:
         """The open window, as entries whose names and shapes never change."""

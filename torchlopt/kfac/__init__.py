@@ -1,4 +1,4 @@
-"""K-FAC: the stateless optimizer, its blocks, and the functions that declare losses and layers."""
+"""K-FAC: the stateless optimizer, the curvature as an object, blocks, and the declaration of losses and layers."""
 
 from torchlopt.kfac.blocks import EKFAC, Diagonal, Full, Kronecker, KroneckerReduce
 from torchlopt.kfac.capture.modules import register_layer_type
@@ -12,17 +12,23 @@ from torchlopt.kfac.capture.tags import (
     register_softmax_cross_entropy_loss,
     register_squared_error_loss,
 )
+from torchlopt.kfac.fitted.fit import fit_curvature
+from torchlopt.kfac.fitted.matrix import FittedCurvature
 from torchlopt.kfac.functional import Optimizer
 from torchlopt.kfac.losses.base import Loss
+from torchlopt.kfac.preconditioner import Preconditioner
 
 __all__ = [
     "EKFAC",
     "Diagonal",
+    "FittedCurvature",
     "Full",
     "Kronecker",
     "KroneckerReduce",
     "Loss",
     "Optimizer",
+    "Preconditioner",
+    "fit_curvature",
     "register_conv",
     "register_dense",
     "register_embedding",

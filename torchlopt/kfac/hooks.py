@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,9 +12,11 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from torchlopt._tree import tree_leaves
 from torchlopt.kfac.adaptive import Linearisation
 from torchlopt.kfac.blocks import Block
 from torchlopt.kfac.capture import _autograd
+from torchlopt.kfac.capture.compiled import CompilerPause, Hook, Switch
 from torchlopt.kfac.capture.graph import forget
 from torchlopt.kfac.capture.recording import Recording
 from torchlopt.kfac.curvature.estimator import CurvatureEstimator
@@ -22,6 +25,12 @@ from torchlopt.kfac.losses.base import Loss
 from torchlopt.kfac.losses.criteria import Declaration, Declared, Objective
 from torchlopt.kfac.losses.probes import Terms
 from torchlopt.kfac.plan import DATA_PARALLEL
+
+DERIVATIVES = (
+    "The model's output is being differentiated with create_graph=True, as in a physics-informed network. K-FAC sees "
+    "the curvature of a loss on the output itself, not on its derivatives. Give KFAC a module that takes the "
+    "derivatives in its forward and returns the residuals, with loss='mse'."
+)
 
 
 class Request(NamedTuple):
@@ -34,6 +43,7 @@ class Request(NamedTuple):
     key: Callable[[int], Generator]
     linearise: bool
     is_first: bool
+    normalizes: bool
 
 
 class Passes:
@@ -63,6 +73,7 @@ class ModelHooks:
     Attributes:
         ddp_groups: The process group of the DistributedDataParallel that the model has run in, if it has.
         unseen: See `CurvatureEstimator`.
+        switch: Its owner turns it off while no pass is wanted.
     """
 
     def __init__(self, model: nn.Module, objective: Objective, request: Callable[[], Request | None]) -> None:
@@ -72,14 +83,19 @@ class ModelHooks:
         self._objective, self._request = objective, request
         # By thread: another may evaluate the model meanwhile.
         self._recordings: dict[int, Recording] = {}
+        self._pauses: dict[int, CompilerPause] = {}
         self._backward: _Backward | None = None
-        self._criterion_calls, self._paused = 0, False
+        self._criterion_calls, self._paused, self._has_warned = 0, False, False
+        self.switch = switch = Switch()
         handles = [
-            model.register_forward_pre_hook(_Hook(self._before_model)),
-            model.register_forward_hook(_Hook(self._after_model), always_call=True),
-            *(c.register_forward_hook(_Hook(self._after_criterion), with_kwargs=True) for c in objective.criteria),
+            model.register_forward_pre_hook(Hook(self._before_model, switch)),
+            model.register_forward_hook(Hook(self._after_model, switch), always_call=True),
+            *(
+                c.register_forward_hook(Hook(self._after_criterion, switch), with_kwargs=True)
+                for c in objective.criteria
+            ),
         ]
-        self.remove = weakref.finalize(self, _remove, handles)
+        self.remove = weakref.finalize(self, _remove, handles, switch)
 
     def take(self) -> Passes:
         """Hand over the passes, and start anew."""
@@ -97,7 +113,7 @@ class ModelHooks:
             self._paused = False
 
     def _wanted(self) -> Request | None:
-        return self._request() if torch.is_grad_enabled() and not self._paused else None
+        return self._request() if torch.is_grad_enabled() and not (self._paused or _autograd.is_probing()) else None
 
     def _close(self) -> Recording | None:
         recording = self._recordings.pop(threading.get_ident(), None)
@@ -105,7 +121,7 @@ class ModelHooks:
             recording.__exit__(None, None, None)
         return recording
 
-    def _before_model(self, model: nn.Module, _: Any) -> None:
+    def _before_model(self, model: nn.Module, _: Any) -> Callable[[], None] | None:
         if _autograd.is_replica(model) and torch.is_grad_enabled():
             raise RuntimeError(DATA_PARALLEL)
         # One is still open if the model calls itself, or after a KeyboardInterrupt.
@@ -113,12 +129,16 @@ class ModelHooks:
         if (ddp := _autograd.running_ddp(model)) is not None:
             self.ddp_groups = [ddp.process_group]
         if (request := self._wanted()) is not None:
-            recording = Recording(self, request.params if request.blocks else {})
+            recording = Recording(self, request.params if request.blocks else {}, request.normalizes, model)
             self._recordings[threading.get_ident()] = recording.__enter__()
+            self._pauses[threading.get_ident()] = pause = CompilerPause(model, self.switch)
+            return pause.begin
+        return None
 
-    def _after_model(self, model: nn.Module, args: Any, output: Any) -> None:
+    def _after_model(self, model: nn.Module, args: Any, output: Any) -> Callable[[], None] | None:
         if (recording := self._recordings.get(threading.get_ident())) is None:
-            return
+            return None
+        pause = self._pauses.pop(threading.get_ident())
         found: list[tuple[Tensor, Declaration]] = []
         first_new_node = _autograd.next_node_number()
         try:
@@ -127,7 +147,7 @@ class ModelHooks:
             if request is not None and output is not None and not recording.losses:
                 # A criterion reports for itself, and the output stands in only if it is never called.
                 with suppress(*[ValueError] * bool(self._objective.criteria)):
-                    found = self._objective.of_output(output, request.is_first)
+                    found = self._objective.of_output(output, request.is_first, recording.loss_calls, _batch_size(args))
             found += [(loss.outputs, _registered(loss)) for loss in recording.losses]
         finally:
             self._close()
@@ -138,6 +158,7 @@ class ModelHooks:
             )
         for z, declare in found:
             self._await_backward(z, declare, self._criterion_calls)
+        return pause.end
 
     def _after_criterion(self, criterion: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], _: Any) -> None:
         if self._wanted() is not None:
@@ -160,6 +181,9 @@ class ModelHooks:
             # Probes reach this hook too, also those of another optimizer on the same model.
             if waiting and not _autograd.is_probing() and (gradient := gradients[number]) is not None:
                 declare = waiting.pop()
+                if torch.is_grad_enabled() and not self._has_warned:
+                    self._has_warned = True
+                    warnings.warn(DERIVATIVES, stacklevel=2)
                 if criterion_calls in (None, self._criterion_calls):
                     self._measure(GradientEdge(_autograd.running_node(), number), declare, gradient.detach())
 
@@ -183,9 +207,8 @@ class ModelHooks:
             # A GradScaler skips step() on overflow, and not every loop calls our zero_grad.
             if self.passes.abandoned or (self.passes.count and not _any_gradient(request.params)):
                 self.passes = Passes()
-            estimator = CurvatureEstimator(
-                self, request.blocks, request.params, request.mode, request.key(self.passes.count), request.drops_filler
-            )
+            key, options = request.key(self.passes.count), (request.drops_filler, request.normalizes)
+            estimator = CurvatureEstimator(self, request.blocks, request.params, request.mode, key, *options)
             self._backward = _Backward(estimator)
             _autograd.after_backward(functools.partial(self._finish, self._backward, _autograd.backward_keeps_graph()))
         return self._backward
@@ -205,28 +228,13 @@ class ModelHooks:
             self.has_measured = True
 
 
-class _Hook:
-    """Calls a method while its object lives. A copy, as in a copied or pickled model, does nothing."""
-
-    def __init__(self, method: Callable[..., None] | None = None) -> None:
-        self._method = None if method is None else weakref.WeakMethod(method)
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._method is not None:
-            self._run(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
-    @_autograd.runs_eagerly
-    def _run(self, *arguments: Any) -> None:
-        if self._method is not None and (method := self._method()) is not None:
-            method(*arguments)
-
-
 def _registered(loss: Loss) -> Declaration:
     loss.outputs = loss.outputs.detach()
     return lambda _: Declared(loss, loss.outputs.shape[:1].numel() or 1)
+
+
+def _batch_size(args: Any) -> int:
+    return next((len(leaf) for leaf in tree_leaves(args) if isinstance(leaf, Tensor) and leaf.ndim), 1)
 
 
 def _any_gradient(params: Mapping[str, Tensor]) -> bool:
@@ -234,6 +242,7 @@ def _any_gradient(params: Mapping[str, Tensor]) -> bool:
     return any(grad.any() for grad in grads)
 
 
-def _remove(handles: Sequence[Any]) -> None:
+def _remove(handles: Sequence[Any], switch: Switch) -> None:
+    switch.is_on = False
     for handle in handles:
         handle.remove()

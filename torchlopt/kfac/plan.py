@@ -1,6 +1,7 @@
 """`Plan`: the drop-in's parameters, sorted into blocks."""
 
 import functools
+import math
 import warnings
 from collections.abc import Collection, Mapping
 
@@ -11,6 +12,7 @@ from torchlopt._precision import check_supported, working_dtype
 from torchlopt.kfac.capture import _autograd
 from torchlopt.kfac.capture.modules import uses_in
 from torchlopt.kfac.curvature.matrix import Curvature
+from torchlopt.kfac.normalized.step import NormalizedStep
 from torchlopt.kfac.settings import Settings
 from torchlopt.optim.groups import Member
 from torchlopt.optim.state import Entries, difference
@@ -24,6 +26,7 @@ FLAT_PARAMETERS = (
     "K-FAC needs each layer's own parameters, and its groups hold flat vectors in their place, as under DeepSpeed's "
     "ZeRO or FullyShardedDataParallel. Use DistributedDataParallel, or another optimizer."
 )
+_MOST_GENERIC = 0.1
 
 
 class Plan:
@@ -31,10 +34,11 @@ class Plan:
 
     Attributes:
         has_stepped: The optimizer's state is known to be laid out for these blocks.
+        step: Of the normalized method, once it is bound.
         looks_flattened: The parameters are all vectors, and none is the model's.
     """
 
-    def __init__(self, model: nn.Module, members: Mapping[str, Member], settings: Settings) -> None:
+    def __init__(self, model: nn.Module, members: Mapping[str, Member], settings: Settings, all_layers: bool) -> None:
         self.params = {key: member.param for key, member in members.items()}
         known = {id(param): name.replace("_orig_mod.", "") for name, param in model.named_parameters()}
         names = {key: known.get(id(member.param)) or member.label for key, member in members.items()}
@@ -62,8 +66,9 @@ class Plan:
             if replicates and not trained.isdisjoint(map(id, module.parameters())):
                 raise ValueError(DATA_PARALLEL)
         self.looks_flattened = {p.ndim for p in self.params.values()} == {1} and trained.isdisjoint(known)
-        self.curvature = Curvature(self.params, names, uses_in(model, self.params), settings)
+        self.curvature = Curvature(self.params, names, uses_in(model, self.params, all_layers), settings)
         self.has_stepped = False
+        self.step: NormalizedStep | None = None
         self._warned: set[int] = set()
 
     def is_for(self, members: Mapping[str, Member]) -> bool:
@@ -84,15 +89,26 @@ class Plan:
             own[key] = entries
         return own
 
+    def warn_of_generic_blocks(self) -> None:
+        """Warn if K-FAC knows too little of the model to be worth its cost."""
+        if (share := self.curvature.generic_share()) > _MOST_GENERIC:
+            generic = [block for block in self.curvature.blocks if block.layer.tag == "generic"]
+            largest = max(generic, key=lambda block: math.prod(block.layer.shape))
+            warnings.warn(
+                f"{share:.0%} of the model's elements, such as {largest.name!r}, get only generic blocks from K-FAC, "
+                "which are diagonal. See optimizer.summary(), and kfac.register_layer_type for layers of your own.",
+                stacklevel=3,
+            )
+
     def warn_of_blind_spots(
         self, own: Mapping[str, Entries], grads: Mapping[str, Tensor], unseen: Collection[int]
     ) -> None:
         """Warn, once for each, of blocks whose curvature could not be measured as planned."""
         for index, block in enumerate(self.curvature.blocks):
             lead = block.layer.lead
-            if index in self._warned or lead.key not in grads:
+            if index in self._warned or (lead.key not in grads and index not in unseen):
                 continue
-            if not own[lead.key][f"{lead.prefix}weight"] and grads[lead.key].any():
+            if not own[lead.key][f"{lead.prefix}weight"] and lead.key in grads and lead.of(grads[lead.key]).any():
                 problem = "has a gradient, but does not shape the output that the declared loss reads, so it has no "
                 problem += "curvature. Declare the other loss too, or give this parameter to another optimizer."
             elif index in unseen:

@@ -52,6 +52,10 @@ class Settings:
     def _adapts_step(self) -> bool:
         return self.use_adaptive_learning_rate or self.use_adaptive_momentum
 
+    @property
+    def _normalizes(self) -> bool:
+        return False
+
     def _periods(self, step: int) -> tuple[int, int]:
         return self.curvature_update_period, self.inverse_update_period
 
@@ -132,15 +136,37 @@ TRUST_REGION = 1e-2
 # The curvature moves fastest at the start. From each of these steps on: the periods of curvature and inverses.
 PERIODS = {0: (1, 5), 20: (2, 10), 60: (5, 20), 200: (10, 40)}
 
+NORMALIZED_MOMENTUM = 0.9
+RELATIVE_DAMPING = 0.01
+NORMALIZED_PERIODS = {0: (1, 1), 4: (2, 2), 10: (5, 5), 40: (10, 20), 100: (20, 40), 240: (40, 40)}
+# These have a meaning only in the classic method, so giving one selects it.
+CLASSIC_SETTINGS = (
+    "use_adaptive_learning_rate",
+    "use_adaptive_momentum",
+    "use_adaptive_damping",
+    "use_exact_inverses",
+    "layer_tag_to_block_cls",
+    "num_burnin_steps",
+    "min_damping",
+    "max_damping",
+)
+
 
 @dataclass(kw_only=True, eq=False)
 class DropInSettings(Settings):
-    """`multi_device` may be None, for automatic."""
+    """`multi_device` may be None, for automatic. With `follows_saved_method`, a load may change `normalize`."""
 
     num_burnin_steps: int = 0
     robust_curvature: bool = True
     scales_constraint: bool = False
     grows_periods: bool = False
+    normalize: bool = False
+    follows_saved_method: bool = False
+    decoupled_weight_decay: bool = False
+
+    @property
+    def _normalizes(self) -> bool:
+        return self.normalize
 
     @property
     def _adapts(self) -> bool:
@@ -155,15 +181,27 @@ class DropInSettings(Settings):
     def _periods(self, step: int) -> tuple[int, int]:
         if not self.grows_periods:
             return super()._periods(step)
-        return PERIODS[max(start for start in PERIODS if start <= step)]
+        periods = NORMALIZED_PERIODS if self.normalize else PERIODS
+        return periods[max(start for start in periods if start <= step)]
 
 
 def resolve(
-    lr: Any, damping: Any, momentum: Any, norm_constraint: Any, multi_device: bool | None, given: dict[str, Any]
+    rates: Mapping[str, Any],
+    norm_constraint: Any,
+    multi_device: bool | None,
+    normalize: bool | None,
+    decoupled_weight_decay: bool,
+    given: dict[str, Any],
 ) -> tuple[DropInSettings, dict[str, Any]]:
     """The settings, and the defaults of the param groups, from the arguments of `KFAC`."""
     if unknown := sorted(given.keys() - {field.name for field in fields(Settings)}):
         raise TypeError(f"KFAC got the unknown argument {unknown[0]!r}. See help(torchlopt.KFAC).")
+    lr, damping, momentum = rates["lr"], rates["damping"], rates["momentum"]
+    classic = [name for name in CLASSIC_SETTINGS if given.get(name)] + ["norm_constraint"] * (norm_constraint != "auto")
+    if normalize and classic:
+        raise ValueError(f"{classic[0]} belongs to the classic method, and normalize=True to the other. Drop one.")
+    follows_saved_method = normalize is None and not classic and damping is None and not rates["groups_have_damping"]
+    normalize = follows_saved_method or bool(normalize)
     periods = ("curvature_update_period", "inverse_update_period")
     given = {name: value for name, value in given.items() if value is not None or name not in periods}
     adapts_rate = given.get("use_adaptive_learning_rate", False)
@@ -177,9 +215,14 @@ def resolve(
     settings = DropInSettings(
         norm_constraint=None if norm_constraint == "auto" else norm_constraint,
         scales_constraint=norm_constraint == "auto",
+        normalize=normalize,
+        follows_saved_method=follows_saved_method,
+        decoupled_weight_decay=decoupled_weight_decay,
         grows_periods=not given.keys() & periods,
         multi_device=True if multi_device is None and given.get("process_group") else multi_device,  # type: ignore[arg-type]
         **given,
     )
     lr = (1.0 if adapts_rate else LEARNING_RATE) if lr is None else lr
-    return settings, {"lr": lr, "momentum": MOMENTUM if momentum is None else momentum, "damping": damping}
+    momentum = (NORMALIZED_MOMENTUM if normalize else MOMENTUM) if momentum is None else momentum
+    damping = RELATIVE_DAMPING if normalize and damping is None else damping
+    return settings, {"lr": lr, "momentum": momentum, "damping": damping}

@@ -143,11 +143,16 @@ class Step:
         return _dot({key: rate * x for key, x in first.items() if (rate := self.rates[key].l2_reg)}, second)
 
     def _skip(self, state: SplitState, stats: dict[str, Any], cause: str) -> tuple[SplitState, Tensors, dict[str, Any]]:
-        warnings.warn(
-            f"K-FAC skipped a step whose {cause} was not finite. If this goes on, check the data or raise the damping.",
-            stacklevel=2,
-        )
+        warn_of_skip(cause)
         return SplitState(_counted(state.shared, "skipped_steps"), state.own), {}, stats | {"skipped": True}
+
+
+def warn_of_skip(cause: str) -> None:
+    """Tell that a step was skipped."""
+    message = (
+        f"K-FAC skipped a step whose {cause} was not finite. If this goes on, check the data or raise the damping."
+    )
+    warnings.warn(message, stacklevel=3)
 
 
 def adapts_damping(settings: Settings, stats: Mapping[str, Any]) -> bool:

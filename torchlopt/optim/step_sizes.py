@@ -32,7 +32,7 @@ class StepSizes:
         """Take the groups' present values. A replay takes those of tensors anew, and repeats those of floats."""
         device, values = self.table.device, [group[name] for group in groups for name in _NAMES]
         if _cuda_graph.is_capturing(device):
-            _check_capturable(groups, device)
+            check_capturable(groups, device)
             self._is_in_a_graph = True
         tensors = {
             place: value for place, value in enumerate(values) if isinstance(value, Tensor) and value.device == device
@@ -53,7 +53,8 @@ class StepSizes:
         return self._cells.tolist() if is_readable else self._written
 
 
-def _check_capturable(groups: Sequence[Mapping[str, Any]], device: torch.device) -> None:
+def check_capturable(groups: Sequence[Mapping[str, Any]], device: torch.device) -> None:
+    """During a capture, refuse settings that a replay would freeze."""
     for group in groups:
         for name in _NAMES:
             value = group[name]

@@ -27,6 +27,11 @@ class Kronecker(Block):
         groups = self.layer.shape[0]
         return f"{type(self).__name__} {' x '.join(sides)}" + (f", {groups} groups" if groups > 1 else "")
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether neither factor is only a diagonal."""
+        return not any(self._diagonal.values())
+
     def state_shapes(self) -> Shapes:
         shapes = {name: self._shape(name) for name in "AG"}
         if not self._in_eigenbasis:
@@ -48,22 +53,27 @@ class Kronecker(Block):
         sums: Tensors = {}
         for call, d in evidence.matrix_calls():
             kind, (side, _) = self._kind(call)
-            total, rows = self._input_sum(call, d.dtype, self._diagonal[side], evidence.batch_size)
-            add_into(sums, {f"{INPUT}{kind}A": total, f"{INPUT}{kind}rows": d.new_zeros(()) + rows})
+            total, rows = self._input_sum(call, d.dtype, side, evidence.batch_size)
+            add_into(
+                sums,
+                {
+                    f"{INPUT}{kind}A": total,
+                    f"{INPUT}{kind}rows": rows.to(d.dtype) if isinstance(rows, Tensor) else d.new_full((), rows),
+                },
+            )
         return sums
 
     def measure(self, evidence: LayerGrads) -> Tensors:
         sums: Tensors = {}
         for call, d in evidence.matrix_calls():
             kind, (_, side) = self._kind(call)
-            add_into(sums, {f"{kind}G": self._output_sum(call, d, self._diagonal[side], evidence.batch_size)})
+            add_into(sums, {f"{kind}G": self._output_sum(call, d, side, evidence.batch_size)})
         for stack in evidence.whole_gradients():
             # With no rows to go by, the factors are the two partial traces of the gradients' outer products.
             stack = stack.mT if self.layer.transposed else stack
             outputs, inputs = stack.permute(0, 3, 1, 2).flatten(0, 1), stack.transpose(1, 2).flatten(0, 1)
-            found = {f"{INPUT}A": second_moments(inputs, self._diagonal["A"])}
-            found |= {"G": second_moments(outputs, self._diagonal["G"])}
-            add_into(sums, found | {f"{INPUT}rows": _trace(found["G"]).mean()})
+            found = {f"{INPUT}A": self._moments(inputs, "A"), "G": self._moments(outputs, "G")}
+            add_into(sums, found | {f"{INPUT}rows": self._traces(found["G"]).mean()})
         return sums
 
     def statistics(self, sums: Tensors) -> Tensors:
@@ -75,9 +85,9 @@ class Kronecker(Block):
         if not self.layer.tied:
             return dict(zip("GA", uses[0], strict=True))
         # This keeps both partial traces of the sum over the uses.
-        first = functools.reduce(torch.add, (_scaled(p, _trace(q)) for p, q in uses))
-        second = functools.reduce(torch.add, (_scaled(q, _trace(p)) for p, q in uses))
-        return {"G": first, "A": _scaled(second, 1 / _nonzero(_trace(first)))}
+        first = functools.reduce(torch.add, (_scaled(p, self._traces(q)) for p, q in uses))
+        second = functools.reduce(torch.add, (_scaled(q, self._traces(p)) for p, q in uses))
+        return {"G": first, "A": _scaled(second, 1 / _nonzero(self._traces(first)))}
 
     def refresh(self, state: BlockState, damping: float) -> tuple[Tensors, list[Decomposition]]:
         known, wanted = {}, []
@@ -102,6 +112,10 @@ class Kronecker(Block):
 
     def multiply(self, state: BlockState, matrices: Tensor) -> Tensor:
         return _between(state[self._sides[0]], state[self._sides[1]], matrices)
+
+    def whole_factors(self, state: BlockState) -> dict[str, Tensor]:
+        """A and G, each with a matrix or a diagonal for each group, in the size of the layer's matrices."""
+        return {name: state[name] for name in "AG"}
 
     @property
     def _in_eigenbasis(self) -> bool:
@@ -131,11 +145,18 @@ class Kronecker(Block):
         """The prefix of a call's sums, and the factors that its inputs and its outputs feed."""
         return ("", ("A", "G")) if call.use.transposed == self.layer.transposed else (_SWAPPED, ("G", "A"))
 
-    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, Any]:
-        return call.input_sum(dtype, diagonal, appended_to(call, self.layer)), call.count_rows()
+    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int) -> tuple[Tensor, Any]:
+        return call.input_sum(dtype, self._diagonal[side], appended_to(call, self.layer)), call.count_rows()
 
-    def _output_sum(self, call: MatrixCall, d: Tensor, diagonal: bool, batch_size: int) -> Tensor:
-        return call.output_sum(d, diagonal)
+    def _output_sum(self, call: MatrixCall, d: Tensor, side: str, batch_size: int) -> Tensor:
+        return call.output_sum(d, self._diagonal[side])
+
+    def _moments(self, rows: Tensor, side: str) -> Tensor:
+        return second_moments(rows, self._diagonal[side])
+
+    def _traces(self, factor: Tensor) -> Tensor:
+        """One for each of the layer's groups."""
+        return _trace(factor)
 
     def _damped_factors(self, state: BlockState, damping: float) -> dict[str, tuple[Tensor, Tensor]]:
         """For each side, a factor and a shift of its diagonal, whose inverses precondition."""
@@ -149,7 +170,7 @@ class Kronecker(Block):
                 }
         alive = (means["A"] > 0) & (means["G"] > 0)
         pi = torch.where(alive, means["A"].sqrt() / means["G"].sqrt(), 1)
-        factors = {name: state[name] if alive.all() else _scaled(state[name], alive) for name in "AG"}
+        factors = {name: _scaled(state[name], alive) for name in "AG"}
         return {"A": (factors["A"], damping**0.5 * pi), "G": (factors["G"], damping**0.5 / pi)}
 
     def _eigenvalues(self, state: BlockState) -> Tensor:
@@ -165,7 +186,7 @@ class Kronecker(Block):
 class KroneckerReduce(Kronecker):
     """For models that pool over positions: each example is one row, with a averaged and d summed over positions."""
 
-    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, diagonal: bool, batch_size: int) -> tuple[Tensor, Any]:
+    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int) -> tuple[Tensor, Any]:
         rows = call.by_example(call.input_rows(dtype), batch_size)
         count: Tensor | int
         if call.counted is None:
@@ -173,10 +194,10 @@ class KroneckerReduce(Kronecker):
         else:
             positions = call.by_example(call.counted, batch_size).sum(1)
             means, count = rows.sum(1) / _nonzero(positions)[:, None, None], positions.count_nonzero()
-        return second_moments(means, diagonal, appended_to(call, self.layer), count), count
+        return second_moments(means, self._diagonal[side], appended_to(call, self.layer), count), count
 
-    def _output_sum(self, call: MatrixCall, d: Tensor, diagonal: bool, batch_size: int) -> Tensor:
-        return second_moments(call.by_example(call.output_rows(d), batch_size).sum(1), diagonal)
+    def _output_sum(self, call: MatrixCall, d: Tensor, side: str, batch_size: int) -> Tensor:
+        return second_moments(call.by_example(call.output_rows(d), batch_size).sum(1), self._diagonal[side])
 
 
 def _between(left: Tensor | None, right: Tensor | None, matrices: Tensor) -> Tensor:
@@ -192,7 +213,7 @@ def _trace(factor: Tensor) -> Tensor:
 
 
 def _scaled(factor: Tensor, by_group: Tensor) -> Tensor:
-    return factor * by_group.view(-1, *[1] * (factor.ndim - 1))
+    return (factor.reshape(len(by_group), -1) * by_group[:, None]).view(factor.shape)
 
 
 def _nonzero(divisor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._functorch.config
@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 # Unlike `torch.compiler.disable`, it does not import the compiler.
 runs_eagerly = torch._disable_dynamo
+# What `F.grouped_mm` calls.
+grouped_mm = torch._grouped_mm
 _PROBING = "torchlopt.kfac.probing"
 
 
@@ -87,6 +91,30 @@ def is_flat_parameter(param: Tensor) -> bool:
     return getattr(param, "_is_flat_param", False)
 
 
+def compiled_only_inline(function: Function) -> Function:
+    """`torch.compile` traces `function` as a part of its caller, and never starts a graph at it."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    )
+    return function
+
+
+# Sets what compiles this thread's next frames, if anything, and returns what did.
+set_compiler: Any = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+def call_through(module: Any, around: Callable[[Any], Any]) -> None:
+    """Make `module(...)` call `around(its own call)`, unless it is compiled in place. Copies of it are unchanged."""
+    if module._compiled_call_impl is None:
+        module._compiled_call_impl = around(module._call_impl)
+
+
+def is_checkpointing() -> bool:
+    """Whether what runs now may be run again in the backward pass, and must then save the same tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def no_donated_buffers() -> AbstractContextManager[None]:
     """What is compiled in here can be backpropagated twice: its backward pass does not overwrite what it saved."""
     return torch._functorch.config.patch(donated_buffer=False)
@@ -124,11 +152,12 @@ def probing() -> Iterator[None]:
     The engine carries this mark with each pass. A `threading.local` would not do, since the passes of all threads
     take turns on one worker thread for each GPU.
     """
+    before = is_probing()
     torch._C._stash_obj_in_tls(_PROBING, True)
     try:
         yield
     finally:
-        torch._C._stash_obj_in_tls(_PROBING, False)
+        torch._C._stash_obj_in_tls(_PROBING, before)
 
 
 def is_probing() -> bool:

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -14,6 +14,9 @@ from torchlopt._precision import widen
 from torchlopt.kfac.capture.layers import MATRIX_TAGS, Layer, Use
 from torchlopt.kfac.capture.patches import ConvGeometry, patch_moments, patches, pixels_read, positions_reading
 from torchlopt.linalg import gram
+
+# The patches of one image are much alike.
+_FEWEST_IMAGES = 16
 
 
 class Call(ABC):
@@ -79,13 +82,18 @@ class MatrixCall(Call):
         call.counted = reached
         return call
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
-        """The sum of a a^T, or its diagonal. Unless `appended` is None, each a ends in that 0 or 1."""
-        return second_moments(self.input_rows(dtype), diagonal, appended, self.count_rows())
+    def sampled(self, d: Tensor, most: int) -> tuple[Self, Tensor]:
+        """This call on about `most` rows, if it has many more, and a d that keeps the sum of d d^T."""
+        return self, d
 
-    def output_sum(self, d: Tensor, diagonal: bool) -> Tensor:
-        """The sum of d d^T, or its diagonal."""
-        return second_moments(self.output_rows(d), diagonal)
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
+        """The sum of a a^T, its diagonal, or `pieces` diagonal blocks. Each a ends in `appended`, unless it is None."""
+        count = 0 if appended is None else self.count_rows()
+        return second_moments(in_pieces(self.input_rows(dtype), pieces), diagonal, appended, count)
+
+    def output_sum(self, d: Tensor, diagonal: bool, pieces: int = 1) -> Tensor:
+        """The same for d d^T."""
+        return second_moments(in_pieces(self.output_rows(d), pieces), diagonal)
 
     def shift_gradients(self, d: Tensor, batch_size: int) -> Tensor:
         return self.by_example(self.output_rows(d), batch_size).sum(1).flatten(1)
@@ -131,11 +139,19 @@ class DenseCall(MatrixCall):
             self._memo.clear()
         return super().restricted_to(reached)
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
+    def sampled(self, d: Tensor, most: int) -> tuple[Self, Tensor]:
+        if (stride := _stride(self.total_rows(), most)) == 1:
+            return self, d
+        call, d = copy.copy(self), _every(stride, d.reshape(-1, self.shape[-1]))
+        call._inputs, call.shape = self._inputs.reshape(-1, self._inputs.shape[-1])[::stride], d.shape
+        call._sequences = None
+        return call, d
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
         if self._memo is None:
-            return super().input_sum(dtype, diagonal, appended)
+            return super().input_sum(dtype, diagonal, appended, pieces)
         if (diagonal, appended) not in self._memo:
-            self._memo[diagonal, appended] = super().input_sum(dtype, diagonal, appended)
+            self._memo[diagonal, appended] = super().input_sum(dtype, diagonal, appended, pieces)
         return self._memo[diagonal, appended].clone()
 
 
@@ -161,13 +177,14 @@ class EmbeddingCall(MatrixCall):
     def total_rows(self) -> int:
         return len(self._tokens)
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
         size = self._vocabulary + (appended is not None)
-        tokens = self._tokens if self.counted is None else self._tokens.where(self.counted, size)
-        counts = torch.bincount(tokens, minlength=size)[:size].to(dtype)
+        # `bincount` would wait for the device.
+        ones = torch.ones_like(self._tokens) if self.counted is None else self.counted.long()
+        counts = ones.new_zeros(size).index_add_(0, self._tokens, ones).to(dtype)
         if self._padding is not None:
-            counts[self._padding] = 0
-        return (counts if diagonal else counts.diag()).unsqueeze(0)
+            counts[self._padding].zero_()
+        return counts.unsqueeze(0) if diagonal else counts.view(pieces, -1).diag_embed()
 
     def _unpadded(self, rows: Tensor) -> Tensor:
         return (rows if self._padding is None else rows * (self._tokens != self._padding)[:, None]).unsqueeze(1)
@@ -208,18 +225,26 @@ class ConvCall(MatrixCall):
         call._read = read
         return call
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None) -> Tensor:
-        if diagonal:
-            return super().input_sum(dtype, diagonal, appended)
-        products, sums = patch_moments(self._counted_images(dtype), self._geometry)
+    def sampled(self, d: Tensor, most: int) -> tuple[Self, Tensor]:
+        if (stride := _stride(len(self._images), max(most // self._positions, _FEWEST_IMAGES))) == 1:
+            return self, d
+        call, d = copy.copy(self), _every(stride, d)
+        call._images, call.shape = self._images[::stride], d.shape
+        return call, d
+
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
+        geometry = self._geometry._replace(groups=self._geometry.groups * pieces)
+        if diagonal or self._images.shape[1] % geometry.groups:
+            return super().input_sum(dtype, diagonal, appended, pieces)
+        products, sums = patch_moments(self._counted_images(dtype), geometry)
         return (
             products if appended is None else _border(F.pad(products, (0, 1, 0, 1)), sums, self.count_rows(), appended)
         )
 
-    def output_sum(self, d: Tensor, diagonal: bool) -> Tensor:
-        planes = self._by_channel(d)
+    def output_sum(self, d: Tensor, diagonal: bool, pieces: int = 1) -> Tensor:
+        planes = self._by_channel(d).unflatten(2, (pieces, -1)).flatten(1, 2)
         if diagonal or not planes.is_contiguous() or self._positions < planes.shape[2]:
-            return super().output_sum(d, diagonal)
+            return super().output_sum(d, diagonal, pieces)
         # One product per example needs no transposed copy of d.
         return (planes @ planes.mT).sum(0)
 
@@ -228,6 +253,36 @@ class ConvCall(MatrixCall):
 
     def _by_channel(self, d: Tensor) -> Tensor:
         return d.reshape(len(self._images), self._geometry.groups, -1, self._positions)
+
+
+class TransposedConvCall(MatrixCall):
+    """A row for each example and input position. Its outputs are the patch that the position writes to."""
+
+    def __init__(
+        self, use: Use, output: Tensor, images: Tensor, geometry: ConvGeometry, output_padding: Sequence[int]
+    ) -> None:
+        super().__init__(use, output)
+        self._images = images.detach() if images.ndim == len(geometry.kernel) + 2 else images.detach().unsqueeze(0)
+        self._geometry = geometry._replace(padding=((0, 0),) * len(geometry.kernel))
+        margins = [(side, side - extra) for (side, _), extra in zip(geometry.padding, output_padding, strict=True)]
+        self._margins = [side for sides in reversed(margins) for side in sides]
+
+    def input_rows(self, dtype: torch.dtype) -> Tensor:
+        rows = self._images.movedim(1, -1).reshape(self.total_rows(), self._geometry.groups, -1)
+        return (rows if self.counted is None else rows * self.counted[:, None, None]).to(dtype)
+
+    def output_rows(self, d: Tensor) -> Tensor:
+        images = d.reshape(len(self._images), *self.shape[1 - self._images.ndim :])
+        return patches(F.pad(images, self._margins), self._geometry)
+
+    def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
+        return rows.unflatten(0, (len(self._images), -1))
+
+    def total_rows(self) -> int:
+        return self._images[:, 0].numel()
+
+    def reached_rows(self, d: Tensor) -> Tensor:
+        return self.output_rows(d).flatten(1).any(1)
 
 
 class ScaleCall(Call):
@@ -265,6 +320,21 @@ def second_moments(rows: Tensor, diagonal: bool, appended: int | None = None, co
     products = rows.new_empty(groups, width + 1, width + 1)
     gram(rows.transpose(0, 1), out=products[:, :-1, :-1])
     return _border(products, rows.sum(0), count, appended)
+
+
+def in_pieces(rows: Tensor, pieces: int) -> Tensor:
+    """Each group's features as that many groups, whose moments are the diagonal blocks of its own."""
+    return rows if pieces == 1 else rows.unflatten(2, (pieces, -1)).flatten(1, 2)
+
+
+def _stride(count: int, most: int) -> int:
+    """Odd, so that it meets every position of sequences of the usual lengths."""
+    return 1 if count < 2 * most else count // most | 1
+
+
+def _every(stride: int, d: Tensor) -> Tensor:
+    sample = widen(d[::stride])
+    return sample * math.sqrt(len(d) / len(sample))
 
 
 def _border(products: Tensor, sums: Tensor, count: Tensor | int, appended: int) -> Tensor:

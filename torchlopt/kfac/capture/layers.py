@@ -13,7 +13,7 @@ TAGS = (*MATRIX_TAGS, "scale_and_shift", "generic")
 
 
 class Slot(NamedTuple):
-    """A parameter, or some of its rows: attention packs three layers into one tensor."""
+    """A parameter, or some of its rows: attention packs three layers into one tensor, and a stack many experts."""
 
     key: str
     rows: tuple[int, int] | None = None
@@ -22,6 +22,10 @@ class Slot(NamedTuple):
     def prefix(self) -> str:
         """Parts the entries of this slot's block from others in the parameter's state."""
         return "" if self.rows is None else f"rows_{self.rows[0]}/"
+
+    def label(self, name: str) -> str:
+        """How to call this part of the parameter `name`."""
+        return name if self.rows is None else "{}[{}:{}]".format(name, *self.rows)
 
     def of(self, tensor: Tensor) -> Tensor:
         """This slot's part of a tensor that is shaped like the parameter."""
@@ -62,24 +66,30 @@ class Layer(NamedTuple):
         """The slot that stands for the layer."""
         return self.slots[0]
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """What layers have in common whose matrices can be stacked."""
+        return self.tag in MATRIX_TAGS, self.shape, self.transposed, len(self.slots)
+
     def join(self, values: Mapping[str, Tensor]) -> Tensor:
         """The layer's matrices from values by parameter. At least one is there, and a missing one counts as zero."""
         like = next(values[slot.key] for slot in self.slots if slot.key in values)
         parts = [
             slot.of(values[slot.key]).reshape(shape) if slot.key in values else like.new_zeros(shape)
-            for slot, shape in zip(self.slots, self._part_shapes(), strict=True)
+            for slot, shape in zip(self.slots, self.part_shapes(), strict=True)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self._input_axis)
 
     def split(self, matrices: Tensor) -> Sequence[Tensor]:
         """Undo `join`, but for the shape of each slot."""
-        return matrices.split([shape[self._input_axis] for shape in self._part_shapes()], self._input_axis)
+        return matrices.split([shape[self._input_axis] for shape in self.part_shapes()], self._input_axis)
 
     @property
     def _input_axis(self) -> int:
         return 1 if self.transposed else 2
 
-    def _part_shapes(self) -> list[tuple[int, int, int]]:
+    def part_shapes(self) -> list[tuple[int, int, int]]:
+        """The shape that each slot has within the layer's matrices."""
         groups, rows, columns = self.shape
         if self.weight is None or self.bias is None:
             return [self.shape]
@@ -164,7 +174,8 @@ def _tagged_layer(
     if first.tag not in MATRIX_TAGS:
         return Layer(first.tag, slot, bias, (1, weight.numel(), 1 + owns_bias))
     transposed = first.transposed and not tied
-    rows, columns = _as_matrix(weight)
+    is_expert = first.tag == "dense" and weight.ndim == 3
+    rows, columns = _as_matrix(weight[0] if is_expert else weight)
     shape = (first.groups, rows // first.groups + (owns_bias and transposed), columns + (owns_bias and not transposed))
     # Only a pure embedding has a diagonal input factor, so any other use names the layer.
     tag = next((use.tag for use in uses if use.tag != "embedding"), "embedding")

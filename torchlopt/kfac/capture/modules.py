@@ -1,8 +1,10 @@
 """What a model's modules do with their parameters, as far as their types tell."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from torchlopt.kfac.capture.layers import TAGS, Slot, Use
@@ -71,8 +73,29 @@ def registered_type(module: nn.Module) -> LayerType | None:
     return next((LAYER_TYPES[kind] for kind in type(module).__mro__ if kind in LAYER_TYPES), None)
 
 
-def uses_in(model: nn.Module, params: Mapping[str, Tensor]) -> Iterator[Use]:
-    """The uses of `params` that the modules of `model` are expected to make."""
+def rms_norm_type(module: nn.Module) -> LayerType | None:
+    """Hugging Face gives each model an RMSNorm class of its own, which multiplies by hand."""
+    for kind in type(module).__mro__:
+        is_named_so = kind.__name__.endswith(("RMSNorm", "T5LayerNorm")) and "Gated" not in kind.__name__
+        if is_named_so and not isinstance(module, _NORMS) and list(module._parameters) == ["weight"]:
+            return LayerType("scale_and_shift", inputs=_scaled_by_weight)
+    return None
+
+
+def _scaled_by_weight(module: Any, x: Tensor) -> Tensor:
+    """The output is linear in the weight, whether that or one more than it is the scale."""
+    twin, outputs = copy.copy(module), []
+    for fill in (torch.ones_like, torch.zeros_like):
+        twin._parameters = {"weight": fill(module.weight)}
+        outputs.append(type(module).forward(twin, x))
+    return outputs[0] - outputs[1]
+
+
+def uses_in(model: nn.Module, params: Mapping[str, Tensor], all_layers: bool) -> Iterator[Use]:
+    """The uses of `params` that the modules of `model` are expected to make.
+
+    Without `all_layers`, those layers are left generic that the first release left so.
+    """
     slots = {id(param): Slot(key) for key, param in params.items()}
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
@@ -81,6 +104,33 @@ def uses_in(model: nn.Module, params: Mapping[str, Tensor]) -> Iterator[Use]:
             weight, bias = (slots.get(id(param)) for param in layer_type.parameters_of(module))
             groups = getattr(module, "groups", 1) if layer_type.tag == "conv" else 1
             yield Use(layer_type.tag, weight, bias, layer_type.transposed, groups)
+        elif all_layers:
+            yield from _further_uses(module, slots)
+
+
+def _further_uses(module: nn.Module, slots: Mapping[int, Slot]) -> Iterator[Use]:
+    params = {name: param for name, param in module._parameters.items() if param is not None}
+    own = {name: slots.get(id(param)) for name, param in params.items()}
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        weights = [name for name in own if name.startswith("weight")]
+        yield from (Use("dense", own[name], own.get(name.replace("weight", "bias"))) for name in weights)
+    elif isinstance(module, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+        # Patches overlap, so the bias is no input of theirs.
+        yield Use("conv", own.get("weight"), None, True, module.groups)
+        yield Use("scale_and_shift", None, own.get("bias"))
+    elif rms_norm_type(module):
+        yield Use("scale_and_shift", own.get("weight"))
+    elif not isinstance(module, nn.utils.parametrize.ParametrizationList):
+        is_router = any(word in type(module).__name__ for word in ("Router", "Gate", "Gating"))
+        for name, param in params.items():
+            if (slot := own[name]) is None or min(param.shape, default=0) < 2:
+                continue
+            # Which side takes the inputs shows only in a call, so both are expected.
+            if param.ndim == 3:
+                experts = (Slot(slot.key, (number, number + 1)) for number in range(len(param)))
+                yield from (Use("dense", expert, None, turned) for expert in experts for turned in (False, True))
+            elif param.ndim == 2 and (is_router or name in ("router", "gate")):
+                yield from (Use("dense", slot, None, turned) for turned in (False, True))
 
 
 def _checked(layer_type: LayerType | None, module: nn.Module) -> LayerType | None:

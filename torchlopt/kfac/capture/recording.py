@@ -11,14 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchlopt._precision import widen
-from torchlopt.kfac.capture import _autograd
+from torchlopt._tree import tree_leaves
+from torchlopt.kfac.capture import _autograd, experts, operations, recurrent
 from torchlopt.kfac.capture.calls import Call, ConvCall, DenseCall, EmbeddingCall, ScaleCall
 from torchlopt.kfac.capture.graph import mark
 from torchlopt.kfac.capture.layers import Slot, Use
-from torchlopt.kfac.capture.modules import LAYER_TYPES, registered_type
+from torchlopt.kfac.capture.modules import LAYER_TYPES, registered_type, rms_norm_type
 from torchlopt.kfac.capture.patches import ConvGeometry
 from torchlopt.kfac.losses.base import Loss
+from torchlopt.kfac.losses.names import LOSS_FUNCTIONS, LossCall
 
 
 class _Open(threading.local):
@@ -31,20 +32,32 @@ OPEN = _Open()
 
 
 class Recording(TorchFunctionMode):
-    """Watches the tensors in `params`, which it knows by identity. `owner` tells its marks from another's."""
+    """Watches the tensors in `params`, which it knows by identity. `owner` tells its marks from another's.
 
-    def __init__(self, owner: object, params: Mapping[str, Tensor]) -> None:
+    With `all_layers` it also sees the layers of `model` that the first release left generic.
+
+    Attributes:
+        losses: Those that were registered.
+        loss_calls: The calls of torch's own loss functions.
+    """
+
+    def __init__(
+        self, owner: object, params: Mapping[str, Tensor], all_layers: bool = False, model: Any = None
+    ) -> None:
         super().__init__()
         self.losses: list[Loss] = []
-        self._owner = owner
+        self.loss_calls: list[LossCall] = []
+        self._owner, self._all_layers = owner, all_layers
+        self._operations = _ALL_OPERATIONS if all_layers else _OPERATIONS
         self._keys = {id(param): key for key, param in params.items() if param.requires_grad}
         self._module_hook: Any = None
+        self._has_rms_norms = all_layers and bool(params) and any(map(rms_norm_type, model.modules()))
 
     def __enter__(self) -> "Recording":
         if not OPEN.recordings:
             OPEN.while_any_is_open.enter_context(_autograd.no_donated_buffers())
         OPEN.recordings.append(self)
-        if LAYER_TYPES:
+        if LAYER_TYPES or self._has_rms_norms:
             self._module_hook = nn.modules.module.register_module_forward_hook(self._module_ran)
         return super().__enter__()
 
@@ -59,9 +72,12 @@ class Recording(TorchFunctionMode):
     # A compiled graph would hide a layer's node, and the gradient of an output that a loss in the same graph reads.
     @_autograd.runs_eagerly
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _OPERATIONS:
+        if func in self._operations:
             return self._run(func, types, args, kwargs or {})
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if func in LOSS_FUNCTIONS:
+            self.loss_calls.append(LossCall(func, args, kwargs or {}, result))
+        return result
 
     def keep(self, output: Tensor, call: Call) -> None:
         """Leave `call` on the graph, if it uses a watched parameter."""
@@ -77,6 +93,8 @@ class Recording(TorchFunctionMode):
     ) -> Call:
         """The call of a matrix product. Its weight may be a transposed view of a parameter."""
         base = _autograd.base_of(weight)
+        if self._all_layers and (use := experts.expert_use(self, weight, transposed)):
+            return DenseCall(use, y, x)
         if base is not None and not self.slot(weight) and base.ndim == 2 and weight.is_set_to(base.T):
             weight, transposed = base, not transposed
         bias_slot = (
@@ -113,10 +131,18 @@ class Recording(TorchFunctionMode):
     def _run(self, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             return self._attention(types, args, kwargs)
-        y = func(*args, **kwargs)
-        if isinstance(y, Tensor) and y.requires_grad and (call := _OPERATIONS[func](self, y, *args, **kwargs)):
-            self.keep(y, call)
+        if func in recurrent.LAYERS and self._watches(args):
+            return recurrent.run_layers(self, recurrent.LAYERS[func], *args)
+        if func in recurrent.CELLS and self._watches(args) and not kwargs:
+            return recurrent.run_cell(self, recurrent.CELLS[func], *args)
+        y, find_calls = func(*args, **kwargs), self._operations[func]
+        if find_calls and isinstance(y, Tensor) and y.requires_grad and (found := find_calls(self, y, *args, **kwargs)):
+            for call in found if isinstance(found, list) else [found]:
+                self.keep(y, call)
         return y
+
+    def _watches(self, args: Sequence[Any]) -> bool:
+        return torch.is_grad_enabled() and not _autograd.is_checkpointing() and any(map(self.slot, tree_leaves(args)))
 
     def _attention(self, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Attention arrives as one operation. Open it to see its projections, where this torch can."""
@@ -126,8 +152,9 @@ class Recording(TorchFunctionMode):
         with _AttentionProjections(self, args[0] if args else kwargs["query"]):
             return redispatch(attend, types, args, kwargs)
 
+    @_autograd.runs_eagerly
     def _module_ran(self, module: nn.Module, args: Sequence[Any], y: Any) -> None:
-        layer_type = registered_type(module)
+        layer_type = registered_type(module) or (rms_norm_type(module) if self._has_rms_norms else None)
         if self in OPEN.recordings and layer_type and args and isinstance(y, Tensor) and y.requires_grad:
             weight, bias = layer_type.parameters_of(module)
             x = args[0].detach()
@@ -188,75 +215,5 @@ def axes_spanned(param: Tensor, y: Tensor) -> int:
     )
 
 
-# These mirror torch's own signatures, since callers may pass any argument by name.
-
-
-def _linear(rec: Recording, y: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call | None:
-    return rec.dense(y, input, weight, bias, transposed=False) if weight.ndim == 2 else None
-
-
-def _addmm(rec: Recording, y: Tensor, input: Tensor, mat1: Tensor, mat2: Tensor, **factors: Any) -> Call | None:
-    return None if factors else rec.dense(y, mat1, mat2, input, transposed=True)
-
-
-def _matmul(rec: Recording, y: Tensor, input: Tensor, other: Any = None, **_: Any) -> Call | None:
-    return rec.dense(y, input, other, None, transposed=True) if getattr(other, "ndim", 0) == 2 else None
-
-
-def _conv(rec: Recording, y: Tensor, input: Tensor, weight: Tensor, bias: Any = None, *how: Any, **named: Any) -> Call:
-    return rec.conv(y, input, weight, bias, ConvGeometry.of(weight, *how, **named))
-
-
-def _embedding(rec: Recording, y: Tensor, input: Tensor, weight: Tensor, padding_idx: Any = None, **_: Any) -> Call:
-    return rec.embedding(y, input, weight, padding_idx)
-
-
-def _layer_norm(rec: Recording, y: Tensor, input: Tensor, normalized_shape: Any, **named: Any) -> Call:
-    normalised = _later(F.layer_norm, input, normalized_shape, eps=named["eps"])
-    return rec.scale(y, normalised, named["weight"], named["bias"], len(normalized_shape))
-
-
-def _rms_norm(rec: Recording, y: Tensor, input: Tensor, normalized_shape: Any, **named: Any) -> Call:
-    normalised = _later(F.rms_norm, input, normalized_shape, eps=named["eps"])
-    return rec.scale(y, normalised, named["weight"], None, len(normalized_shape))
-
-
-def _group_norm(rec: Recording, y: Tensor, input: Tensor, num_groups: int, **named: Any) -> Call:
-    return rec.scale(y, _later(F.group_norm, input, num_groups, eps=named["eps"]), named["weight"], named["bias"], 0)
-
-
-def _batch_norm(rec: Recording, y: Tensor, input: Tensor, running_mean: Any, running_var: Any, **named: Any) -> Call:
-    if named["training"]:
-        normalised = _later(_standardised, input, named["eps"])
-    else:
-        moments = [widen(buffer).clone() for buffer in (running_mean, running_var)]
-        normalised = _later(F.batch_norm, input, *moments, eps=named["eps"])
-    return rec.scale(y, normalised, named["weight"], named["bias"], 0)
-
-
-def _standardised(x: Tensor, eps: float) -> Tensor:
-    """BatchNorm in training mode. On a CPU these reductions are several times as fast as its own."""
-    planes = x.reshape(*x.shape[:2], -1)
-    count = len(planes) * planes.shape[2]
-    centred = planes - planes.sum(2, keepdim=True).sum(0) / count
-    variance = torch.linalg.vector_norm(centred, dim=2, keepdim=True).square().sum(0) / count
-    return centred.mul_((variance + eps).rsqrt()).reshape(x.shape)
-
-
-def _later(normalise: Callable[..., Tensor], x: Tensor, *args: Any, **named: Any) -> Callable[[], Tensor]:
-    x = x.detach()
-    return lambda: normalise(widen(x), *args, **named)
-
-
-_OPERATIONS: dict[Any, Any] = {
-    F.linear: _linear,
-    F.embedding: _embedding,
-    F.layer_norm: _layer_norm,
-    F.rms_norm: _rms_norm,
-    F.group_norm: _group_norm,
-    F.batch_norm: _batch_norm,
-    F.multi_head_attention_forward: None,
-    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), _conv),
-    **dict.fromkeys((torch.addmm, Tensor.addmm), _addmm),
-    **dict.fromkeys((torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__), _matmul),
-}
+_OPERATIONS = operations.FIRST | {F.multi_head_attention_forward: None}
+_ALL_OPERATIONS = _OPERATIONS | operations.FURTHER | dict.fromkeys([*recurrent.LAYERS, *recurrent.CELLS])

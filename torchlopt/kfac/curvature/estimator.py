@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 from torch.autograd.graph import GradientEdge
 
-from torchlopt._precision import no_autocast, widen, working_dtype
+from torchlopt import _cuda_graph
+from torchlopt._precision import no_autocast, tf32_products, widen, working_dtype
 from torchlopt.kfac.blocks import EKFAC, Block, Kronecker
 from torchlopt.kfac.blocks.base import add_into
 from torchlopt.kfac.capture import _autograd
@@ -19,11 +21,14 @@ from torchlopt.kfac.capture.layers import Slot
 from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.losses.probes import Terms, exact_probes, is_exact, single_probe
 
+SAMPLED_ROWS = 4096
+
 
 class CurvatureEstimator:
     """Losses can be added one by one, as a backward pass reaches them. Their curvatures add up.
 
-    If `drops_filler`, a layer's input factor is the mean over only those rows that some probe reached.
+    If `drops_filler`, a layer's input factor is the mean over only those rows that some probe reached. If it
+    `economises`, a layer with very many rows is measured on a sample of them, and a GPU multiplies in TF32.
 
     Attributes:
         edges: Where calls were found.
@@ -38,6 +43,7 @@ class CurvatureEstimator:
         mode: str,
         key: Generator,
         drops_filler: bool,
+        economises: bool = False,
     ):
         self.edges: list[GradientEdge] = []
         self.unseen: set[int] = set()
@@ -45,7 +51,7 @@ class CurvatureEstimator:
         self._sums = Sums(weight=1.0)
         self._calls: dict[int, dict[Call, None]] = defaultdict(dict)
         self._by_gradient: set[int] = set()
-        self._drops_filler = drops_filler
+        self._drops_filler, self._economises = drops_filler, economises
         # By block, the last gradient at each call. By call, the rows that any probe has reached.
         self._outputs: dict[int, dict[Call, Tensor]] = {}
         self._reached: dict[MatrixCall, Tensor] = {}
@@ -62,7 +68,9 @@ class CurvatureEstimator:
         if not targets:
             return
         with no_autocast(losses[0].z.device), _autograd.extra_backward(upstream.nodes):
-            self._sums.loss_scale += float(sum(terms.total_weight() for terms in losses))
+            total: Any = sum(terms.total_weight() for terms in losses)
+            self._sums.loss_scale += float(total) if _cuda_graph.may_read(total.device) else total
+            self._sums.terms += sum(terms.count() for terms in losses)
             if not is_exact(self._mode):
                 self._backpropagate(losses, [single_probe(self._mode, terms, self._key) for terms in losses], targets)
                 return
@@ -73,7 +81,8 @@ class CurvatureEstimator:
     @torch.no_grad()
     def finish(self) -> Sums:
         """The batch's sums, with a weight of 1."""
-        with no_autocast(next(iter(self._params.values())).device):
+        device = next(iter(self._params.values())).device
+        with no_autocast(device), tf32_products(device) if self._economises else nullcontext():
             self._measure()
             self._measure_inputs()
         return self._sums
@@ -86,6 +95,7 @@ class CurvatureEstimator:
             for call in calls:
                 by_slot[call.use.weight].append(call)
                 by_slot[call.use.bias].append(call)
+        called = {slot.key for slot in by_slot if slot}
         wanted: set[Call] = set()
         keys: dict[str, None] = {}
         is_empty = not any(terms.z.numel() for terms in losses)
@@ -96,6 +106,9 @@ class CurvatureEstimator:
                 trust = max(call.trust for call in calls)
                 self._calls[index].update(dict.fromkeys(call for call in calls if call.trust == trust))
                 wanted.update(self._calls[index])
+            elif layer.tied and layer.lead.rows and layer.lead.key in called:
+                # An expert that got no rows.
+                continue
             elif reached := [slot.key for slot in layer.slots if id(self._params[slot.key]) in upstream.leaves]:
                 keys.update(dict.fromkeys(reached))
                 self._by_gradient.add(index)
@@ -116,10 +129,10 @@ class CurvatureEstimator:
         found = torch.autograd.grad(edges, inputs, probes, retain_graph=True, allow_unused=True)
         for (_, names), gradient in zip(targets, found, strict=True):
             if gradient is not None:
-                gradient = widen(gradient.to_dense()) if gain is None else widen(gradient.to_dense()) / gain
+                gradient = gradient.to_dense() if gain is None else widen(gradient.to_dense()) / gain
                 for name in names:
-                    value = gradient.reshape(name.shape) if isinstance(name, Call) else gradient
-                    self._gradients[name] = self._gradients[name] + value if name in self._gradients else value
+                    value = gradient.reshape(name.shape) if isinstance(name, Call) else widen(gradient)
+                    self._gradients[name] = widen(self._gradients[name]) + value if name in self._gradients else value
 
     def _measure(self) -> None:
         gradients: Any = self._gradients
@@ -128,7 +141,12 @@ class CurvatureEstimator:
             block = self._blocks[index]
             layer = block.layer
             dtype = working_dtype(self._params[layer.lead.key])
-            outputs = {call: gradients[call].to(dtype) for call in self._calls.get(index, ()) if call in gradients}
+            pairs = [(call, gradients[call]) for call in self._calls.get(index, ()) if call in gradients]
+            if self._economises and not is_exact(self._mode) and isinstance(block, Kronecker) and block.is_dense:
+                pairs = [
+                    call.sampled(d, SAMPLED_ROWS) if isinstance(call, MatrixCall) else (call, d) for call, d in pairs
+                ]
+            outputs = {call: d.to(dtype) for call, d in pairs}
             is_whole = index in self._by_gradient and any(slot.key in gradients for slot in layer.slots)
             if not outputs and not is_whole:
                 continue

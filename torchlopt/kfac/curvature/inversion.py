@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +33,22 @@ def decompose(wanted: Sequence[Decomposition], ranks: Ranks) -> list[list[Tensor
             results[index] = _failed(job.matrices, job.shift)
     for source in range(ranks.size):
         ranks.broadcast_([t for index, owner in enumerate(owners) if owner == source for t in results[index]], source)
-    return [results[index] if results[index][0].sum().isfinite() else None for index in range(len(wanted))]
+    ordered = [results[index] for index in range(len(wanted))]
+    verdicts = _are_finite([found[:1] for found in ordered])
+    return [found if is_finite else None for found, is_finite in zip(ordered, verdicts, strict=True)]
+
+
+def inverse_or_nan(matrices: Tensor) -> Tensor:
+    """The inverses of symmetric matrices, with NaN for those that are not positive definite. It waits for nothing."""
+    # LAPACK wants them by columns.
+    roots, errors = torch.linalg.cholesky_ex(matrices.mT)
+    roots.diagonal(dim1=1, dim2=2).masked_fill_(errors[:, None] != 0, torch.nan)
+    if roots.is_cpu:
+        return torch.cholesky_inverse(roots).mT
+    # On a GPU `cholesky_inverse` takes the matrices one by one, and reads their errors.
+    identity = roots.new_ones(roots.shape[-1]).diag()
+    halves = torch.linalg.solve_triangular(roots, identity, upper=False)
+    return halves.mT @ halves
 
 
 def _share_out(costs: Sequence[int], count: int) -> list[int]:
@@ -47,18 +63,26 @@ def _share_out(costs: Sequence[int], count: int) -> list[int]:
 def _run_batch(jobs: Sequence[Decomposition]) -> list[list[Tensor]]:
     shifts = [job.shift for job in jobs if job.shift is not None]
     stacked = _attempt(torch.cat([job.matrices for job in jobs]), torch.cat(shifts) if shifts else None, 0.0)
-    results = []
-    for job, parts in zip(jobs, zip(*(tensor.chunk(len(jobs)) for tensor in stacked), strict=True), strict=True):
-        found = list(parts)
-        for jitter in _RETRIES:
-            if all(tensor.sum().isfinite() for tensor in found):
-                break
-            found = _attempt(_in_float64(job.matrices), None if job.shift is None else _in_float64(job.shift), jitter)
-        else:
-            found = found if all(tensor.sum().isfinite() for tensor in found) else _failed(job.matrices, job.shift)
+    results, firsts = [], [list(parts) for parts in zip(*(tensor.chunk(len(jobs)) for tensor in stacked), strict=True)]
+    for job, first, is_finite in zip(jobs, firsts, _are_finite(firsts), strict=True):
+        found = first if is_finite else _retried(job)
         # Each gets its own storage and plain strides, as it has after a resume: products depend on both.
         results.append([job.matrices.new_empty(tensor.shape).copy_(tensor.to(job.matrices.dtype)) for tensor in found])
     return results
+
+
+def _retried(job: Decomposition) -> list[Tensor]:
+    for jitter in _RETRIES:
+        found = _attempt(_in_float64(job.matrices), None if job.shift is None else _in_float64(job.shift), jitter)
+        if _are_finite([found])[0]:
+            return found
+    return _failed(job.matrices, job.shift)
+
+
+def _are_finite(results: Sequence[Sequence[Tensor]]) -> list[bool]:
+    """For each result, in one read."""
+    sums: list[Any] = [sum(tensor.sum() for tensor in found) for found in results]
+    return torch.stack([each.to(sums[0]) for each in sums]).isfinite().cpu().tolist() if sums else []
 
 
 def _in_float64(tensor: Tensor) -> Tensor:
@@ -77,10 +101,7 @@ def _attempt(matrices: Tensor, shift: Tensor | None, jitter: float) -> list[Tens
             return [(values - jitter * trace).clamp_min(0), vectors]
         # Damping below the factor's own rounding errors would be no damping.
         diagonal.add_(torch.maximum(shift[:, None], max(jitter, torch.finfo(matrices.dtype).eps) * trace))
-        # The matrices are symmetric, and LAPACK wants them by columns.
-        roots, errors = torch.linalg.cholesky_ex(matrices.mT)
-        roots.diagonal(dim1=1, dim2=2).masked_fill_(errors[:, None] != 0, torch.nan)
-        return [torch.cholesky_inverse(roots).mT]
+        return [inverse_or_nan(matrices)]
     except torch.linalg.LinAlgError:
         return _failed(matrices, shift)
 

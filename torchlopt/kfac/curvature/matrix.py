@@ -13,6 +13,7 @@ from torchlopt._distributed import Ranks
 from torchlopt._precision import working_dtype
 from torchlopt.kfac.blocks import EKFAC, Block, Diagonal, Kronecker
 from torchlopt.kfac.blocks.base import BlockState, Tensors, add_into
+from torchlopt.kfac.blocks.piecewise import CachedDiagonal, PiecewiseKronecker
 from torchlopt.kfac.capture.layers import MATRIX_TAGS, Slot, Use, plan_layers, without_skipped
 from torchlopt.kfac.curvature.averages import YOUNG_WEIGHT, averaged, shrinkage
 from torchlopt.kfac.curvature.inversion import decompose
@@ -38,15 +39,23 @@ class Curvature:
         uses = without_skipped(uses, settings.patterns_to_skip, names)
         layers = plan_layers(params, (use for use in uses if use.by_hand or not settings.register_only_generic))
         classes: dict[str, Any] = {**dict.fromkeys(MATRIX_TAGS, Kronecker), **(settings.layer_tag_to_block_cls or {})}
+        other: Any = Diagonal
+        if settings._normalizes:
+            classes, other = dict.fromkeys(MATRIX_TAGS, PiecewiseKronecker), CachedDiagonal
         options = settings.max_factor_size, settings.use_exact_inverses
         self.blocks: list[Block] = [
-            classes.get(layer.tag, Diagonal)(layer, self._label(layer.lead), *options) for layer in layers
+            classes.get(layer.tag, other)(layer, self._label(layer.lead), *options) for layer in layers
         ]
         self._entry_names = [
             {name: block.layer.lead.prefix + name for name in block.init(torch.float32, torch.device("meta"))}
             for block in self.blocks
         ]
         self.layout = self.init(params, torch.device("meta"))
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """Each parameter's name, by its key."""
+        return self._names
 
     def init(self, params: Mapping[str, Tensor], device: torch.device | None = None) -> dict[str, Entries]:
         """The first state of each parameter: its velocity, and the blocks that it leads."""
@@ -155,12 +164,18 @@ class Curvature:
                     (block.describe(), _bytes(width * elements)) if slot is layer.lead else (f"with {block.name}", "")
                 )
                 rows.append((self._label(slot), shape, tag, *rest))
-        rows.append(("total", "", "", "", _bytes(total)))
+        share = self.generic_share()
+        rows.append(("total", "", f"{share:.1%} generic" if share else "", "", _bytes(total)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
+    def generic_share(self) -> float:
+        """The share of all elements that belong to no layer that K-FAC knows."""
+        sizes = [(math.prod(block.layer.shape), block.layer.tag) for block in self.blocks]
+        return sum(size for size, tag in sizes if tag == "generic") / max(sum(size for size, _ in sizes), 1)
+
     def _label(self, slot: Slot) -> str:
-        return self._names[slot.key] + ("" if slot.rows is None else "[{}:{}]".format(*slot.rows))
+        return slot.label(self._names[slot.key])
 
     def _assembled(self, key: str, pieces: list[tuple[Any, Tensor]]) -> Tensor:
         shape = self.layout[key]["velocity"].shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +19,16 @@ class Sums:
     Attributes:
         blocks: By the block's position. The input's sums are totals, and the probes' are means over the passes.
         loss_scale: The mean over the passes of the sum of all terms' coefficients, which is 1 for a mean loss.
+            It is a tensor where reading it would wait for a device.
         weight: The total weight of the passes, or 0 if there are none.
+        terms: How many terms the passes' losses had in all, as a number or a tensor.
         kept: The layers' gradients for EKFAC, by the block's position, each with its share in the mean.
     """
 
     blocks: dict[int, Tensors] = field(default_factory=dict)
-    loss_scale: float = 0.0
+    loss_scale: Any = 0.0
     weight: float = 0.0
+    terms: Any = 0.0
     kept: list[tuple[int, LayerGrads, float]] = field(default_factory=list)
 
     def absorb(self, other: "Sums") -> None:
@@ -38,6 +42,7 @@ class Sums:
         for index, sums in other.blocks.items():
             add_into(self.blocks.setdefault(index, {}), sums)
         self.loss_scale += other.loss_scale
+        self.terms += other.terms
         self.kept += other.kept
 
     def scale(self, factor: float) -> None:
@@ -57,11 +62,8 @@ class Sums:
             return
         places = [(index, *item) for index, block in enumerate(blocks) for item in block.sum_shapes().items()]
         present = [name in self.blocks.get(index, ()) for index, name, _ in places]
-        weight, loss_scale, *anywhere = (
-            ranks.table([self.weight, self.weight * self.loss_scale, *present], next(iter(likes.values())).device)
-            .sum(0)
-            .tolist()
-        )
+        own = [self.weight, self.weight * float(self.loss_scale), float(self.terms), *present]
+        weight, loss_scale, self.terms, *anywhere = ranks.table(own, next(iter(likes.values())).device).sum(0).tolist()
         if not weight:
             return
         self.scale(self.weight / weight)
@@ -75,8 +77,9 @@ class Sums:
                 shared.append(sums[name])
         ranks.sum_(shared)
 
-    def are_finite(self) -> bool:
-        """Whether no sum holds a NaN or an infinity."""
+    def are_finite(self, *others: Tensor) -> bool:
+        """Whether no sum holds a NaN or an infinity, and none of the `others`, in one read."""
         # A matrix of sums of products is finite if its diagonal is.
         totals = [total_trace(name, value) for sums in self.blocks.values() for name, value in sums.items()]
+        totals += others
         return not totals or bool(torch.stack([total.to(totals[0]) for total in totals]).isfinite().all())

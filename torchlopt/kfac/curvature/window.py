@@ -16,7 +16,7 @@ class WindowSums:
     def __init__(self) -> None:
         self.sums, self.count, self.factor = Sums(), 0, 1.0
 
-    def saved(self, curvature: Curvature, params: Mapping[str, Tensor]) -> SplitState:
+    def saved(self, curvature: Curvature, params: Mapping[str, Tensor], with_terms: bool) -> SplitState:
         """The window as entries whose names and shapes never change, as distributed checkpoints need."""
         own: dict[str, Entries] = {key: {} for key in params}
         for index, key, name, entry, shape in _places(curvature):
@@ -24,9 +24,12 @@ class WindowSums:
             own[key][f"{entry}/present"] = value is not None
             like = params[key]
             own[key][entry] = like.new_zeros(shape, dtype=working_dtype(like)) if value is None else value
-        return SplitState(
-            {"sums/passes": self.count, "sums/weight": self.sums.weight, "sums/loss_scale": self.sums.loss_scale}, own
-        )
+        shared = {
+            "sums/passes": self.count,
+            "sums/weight": self.sums.weight,
+            "sums/loss_scale": float(self.sums.loss_scale),
+        }
+        return SplitState(shared | ({"sums/terms": float(self.sums.terms)} if with_terms else {}), own)
 
     @classmethod
     def loaded(cls, curvature: Curvature, saved: SplitState) -> "WindowSums":
@@ -34,6 +37,7 @@ class WindowSums:
         window = cls()
         window.count = saved.shared["sums/passes"]
         window.sums.weight, window.sums.loss_scale = saved.shared["sums/weight"], saved.shared["sums/loss_scale"]
+        window.sums.terms = saved.shared.get("sums/terms", 0.0)
         for index, key, name, entry, _ in _places(curvature):
             if saved.own.get(key, {}).get(f"{entry}/present"):
                 window.sums.blocks.setdefault(index, {})[name] = saved.own[key][entry]

@@ -128,6 +128,58 @@ class SquaredError(_Elementwise):
         return z + math.sqrt(0.5) * torch.randn(z.shape, generator=key, dtype=z.dtype, device=key.device).to(z.device)
 
 
+class ProbabilityCrossEntropy(_Elementwise):
+    """One term for each probability. Its curvature is that of the logit behind it."""
+
+    def multiply_ggn_factor(self, z: Tensor, vectors: Tensor) -> Tensor:
+        return self._variance(z).rsqrt() * vectors
+
+    def gradient(self, z: Tensor, targets: Tensor) -> Tensor:
+        return (z - targets.to(z)) / self._variance(z)
+
+    def sample(self, z: Tensor, key: Generator) -> Tensor:
+        return _uniform_like(z, key).lt_(z)
+
+    def _variance(self, z: Tensor) -> Tensor:
+        # torch's own gradient has this floor.
+        return (z * (1 - z)).clamp_min(1e-12)
+
+
+class RobustError(_Elementwise):
+    """Huber's loss or L1, with the curvature 1 of the former's quadratic part.
+
+    Given which terms are in that part, the GGN is Huber's own, with no curvature for the rest.
+    """
+
+    def __init__(
+        self, outputs: Tensor, targets: None, weight: Tensor | float, is_quadratic: Tensor | None = None
+    ) -> None:
+        super().__init__(outputs, targets, weight)
+        self._is_quadratic = is_quadratic
+
+    def multiply_ggn_factor(self, z: Tensor, vectors: Tensor) -> Tensor:
+        return vectors if self._is_quadratic is None else vectors * self._is_quadratic
+
+    def multiply_fisher_factor(self, z: Tensor, vectors: Tensor) -> Tensor:
+        return vectors
+
+    def gradient(self, z: Tensor, targets: Tensor) -> Tensor:
+        return (z - targets.to(z)).sign()
+
+    def sample(self, z: Tensor, key: Generator) -> Tensor:
+        return torch.where(_uniform_like(z, key) < 0.5, -math.inf, math.inf)
+
+
+class Opaque(Loss):
+    """Any loss, with a term for each example. It serves `fisher_empirical` alone, which reads the true gradient."""
+
+    def multiply_ggn_factor(self, z: Tensor, vectors: Tensor) -> Tensor:
+        raise ValueError("An adaptive step needs the loss's own curvature, which loss='empirical' lacks. Pass lr.")
+
+    def _term_size(self) -> int:
+        return self.outputs.shape[1:].numel() or 1
+
+
 def class_axis_problem(logits: Tensor, class_dim: int) -> str | None:
     """Why `logits` cannot hold classes along `class_dim`, or None if they can."""
     if logits.ndim < 2:

@@ -1,24 +1,21 @@
 """From the drop-in's `loss` argument and a model's output to the terms of the objective."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from torchlopt._precision import widen, working_dtype
+from torchlopt._precision import widen
+from torchlopt._tree import tree_leaves
 from torchlopt.kfac.capture import _autograd
-from torchlopt.kfac.losses.base import (
-    Loss,
-    SigmoidCrossEntropy,
-    SoftmaxCrossEntropy,
-    SquaredError,
-    class_axis_problem,
-    describe,
-)
+from torchlopt.kfac.losses.base import Loss, Opaque, class_axis_problem, describe
+from torchlopt.kfac.losses.names import CRITERIA, NAMES, OVER_CLASSES, LossCall, name_of
+from torchlopt.kfac.losses.terms import could_be_cross_entropy, criterion_terms, named_terms
 
-_CRITERIA = {nn.CrossEntropyLoss: "cross_entropy", nn.BCEWithLogitsLoss: "binary_cross_entropy", nn.MSELoss: "mse"}
+_ANY_OTHER = "For any other loss, pass loss='empirical': the empirical Fisher needs only your own backward pass."
 _REDUCTIONS = ("mean", "sum", "batchmean")
 
 
@@ -55,11 +52,13 @@ class Objective:
             return
         self.loss = list(self.loss) if isinstance(self.loss, list | tuple) and self.loss else [self.loss]
         for item in self.loss:
-            if _name_of(item) not in _CRITERIA.values():
+            if self._name_of(item) not in NAMES:
                 raise ValueError(
-                    f"K-FAC does not know the loss {item!r}. Pass one of {list(_CRITERIA.values())}, an "
-                    "nn.CrossEntropyLoss, nn.BCEWithLogitsLoss or nn.MSELoss, or a function that registers losses."
+                    f"K-FAC does not know the loss {item!r}. Pass one of {list(NAMES[:-1])}, the criterion from "
+                    f"torch.nn for one of those, or a function that registers losses. {_ANY_OTHER}"
                 )
+            if item == "empirical" and not self.empirical:
+                raise ValueError("loss='empirical' needs estimation_mode='fisher_empirical'. Leave the mode out.")
             if self._reduction_of(item) not in _REDUCTIONS:
                 raise ValueError(
                     f"{item!r} has reduction={item.reduction!r}, so K-FAC cannot know the loss's scale. "
@@ -67,9 +66,9 @@ class Objective:
                 )
 
     @property
-    def criteria(self) -> list[nn.Module]:
+    def criteria(self) -> list[Any]:
         """The criterion modules, which are watched too."""
-        return [] if callable(self.loss) else [item for item in self.loss if isinstance(item, nn.Module)]
+        return [] if callable(self.loss) else [item for item in self.loss if isinstance(item, (*CRITERIA.values(),))]
 
     @property
     def adds_up(self) -> bool:
@@ -81,55 +80,128 @@ class Objective:
         """Whether the terms' coefficients are known to add up to 1."""
         return not callable(self.loss) and [self._reduction_of(item) for item in self.loss] == ["mean"]
 
-    def of_output(self, output: Any, check: bool) -> list[tuple[Tensor, Declaration]]:
+    @property
+    def is_in_nats(self) -> bool:
+        """Whether the loss is known to have no unit but that of a log-likelihood."""
+        in_nats = (*OVER_CLASSES, "binary_cross_entropy", "bce_on_probabilities")
+        return not callable(self.loss) and all(name_of(item) in in_nats for item in self.loss)
+
+    def of_output(
+        self, output: Any, check: bool, loss_calls: Sequence[LossCall] = (), batch_size: int = 1
+    ) -> list[tuple[Tensor, Declaration]]:
         """The outputs that the losses read, or for a function none: it registers them. `check` tests the gradients."""
         output = output if self.output_fn is None else self.output_fn(output)
         if callable(self.loss):
             self.loss(output)
             return []
+        if (total := _only_the_loss(output)) is not None:
+            return self._inside(total, loss_calls, batch_size)
         outputs = output if len(self.loss) > 1 else [output]
         if not isinstance(outputs, tuple | list) or len(outputs) != len(self.loss):
             raise ValueError(
                 f"The model returned {describe(output)}, which does not fit loss={self.loss!r}: that needs a tuple "
                 f"of {len(self.loss)} outputs. Pass output_fn= to pick them."
             )
-        return [self._named(item, _logits_in(z), check) for item, z in zip(self.loss, outputs, strict=True)]
+        pairs = zip(self.loss, map(_logits_in, outputs), strict=True)
+        return [found for item, z in pairs for found in self._all_named(item, z, check)]
 
-    def of_criterion(self, criterion: Any, z: Tensor, target: Tensor) -> Declaration:
-        """The terms of one call of a criterion."""
+    def of_criterion(self, criterion: Any, z: Tensor, target: Tensor, factor: Any = 1.0) -> Declaration:
+        """The terms of one call of a criterion, whose result counts `factor` times."""
         z, target = z.detach(), target.detach()
 
         def declare(_: Tensor) -> Declared:
-            loss, count = _criterion_terms(criterion, z, target)
+            loss, count = criterion_terms(criterion, z, target, abs(factor))
             gradient = None
             if self.empirical:
                 with torch.enable_grad():
                     point = z.clone().requires_grad_()
-                    gradient = widen(torch.autograd.grad(criterion.forward(point, target), point)[0])
+                    gradient = widen(torch.autograd.grad((factor * criterion.forward(point, target)).sum(), point)[0])
             return Declared(loss, _divisor(criterion.reduction, count, z), gradient)
 
         return declare
 
+    def of_batch(
+        self, output: Any, targets: Any, loss_calls: Sequence[LossCall], registered: Sequence[Loss], batch_size: int
+    ) -> list[tuple[Tensor, Declared]]:
+        """The terms of a batch whose loss no loop computes. A function of the output fills `registered`."""
+        picked = output if self.output_fn is None else self.output_fn(output)
+        if registered or callable(self.loss) or _only_the_loss(picked) is not None:
+            found = [] if registered else self.of_output(output, False, loss_calls, batch_size)
+            own = [(loss.outputs, Declared(loss, batch_size)) for loss in registered]
+            return own + [(z, declare(z)) for z, declare in found]
+        self.of_output(output, False)
+        outputs, targets = (picked, targets) if len(self.loss) > 1 else ([picked], [targets])
+        triples = zip(self.loss, map(_logits_in, outputs), targets, strict=True)
+        return [found for item, z, y in triples for found in self._with_target(item, z, y)]
+
+    def _with_target(self, item: Any, z: Tensor, y: Tensor) -> list[tuple[Tensor, Declared]]:
+        name, reduction = self._name_of(item), self._reduction_of(item)
+        if name == "empirical" and isinstance(item, nn.Module):
+            gradient = widen(torch.autograd.grad(item(point := z.detach().requires_grad_(), y), point)[0])
+            return [(z, Declared(Opaque(z.detach()), _divisor(reduction, len(z), z), gradient))]
+        if name not in CRITERIA:
+            raise ValueError(f"The loss {name!r} cannot be computed from a pair (x, y). Pass its criterion as loss=.")
+        if name in OVER_CLASSES and isinstance(item, str):
+            z, y = z.movedim(self.class_dim, 1), y.movedim(self.class_dim, 1) if y.shape == z.shape else y
+        if y.shape != z.shape and (name not in ("cross_entropy", "nll") or y.shape != z.select(1, 0).shape):
+            raise ValueError(f"Targets of shape {tuple(y.shape)} do not fit loss={name!r} on {describe(z)}.")
+        criterion = CRITERIA[name]() if isinstance(item, str) else copy.copy(item)
+        criterion.reduction = "sum" if reduction == "batchmean" else reduction
+        declared, share = self.of_criterion(criterion, z, y)(z), len(z) if reduction == "batchmean" else 1
+        scaled = None if declared.gradient is None else declared.gradient / share
+        return [(z, Declared(declared.loss, declared.divisor * share, scaled))]
+
+    def _inside(self, total: Tensor, calls: Sequence[LossCall], batch_size: int) -> list[tuple[Tensor, Declaration]]:
+        """The terms of a model that returns only its loss, from the loss functions that it called."""
+        calls = [call for call in calls if call.result.requires_grad]
+        if not total.requires_grad:
+            return []
+        if self._name_of(self.loss[0]) == "empirical":
+            # Where the examples' gradients are mostly noise, the square of their mean is too small by their number.
+            gradient = widen(torch.full_like(total, batch_size**0.5 if self.reduction == "mean" else 1))
+            value = total.detach()
+            return [(total, lambda _: Declared(Opaque(value), 1, gradient))]
+        with _autograd.probing():
+            results = [call.result for call in calls]
+            factors = torch.autograd.grad(total, results, retain_graph=True, allow_unused=True) if calls else ()
+        used = [
+            (*call.as_criterion(), factor) for call, factor in zip(calls, factors, strict=True) if factor is not None
+        ]
+        if not used:
+            raise ValueError(
+                "The model returned only its loss, and computed it with none of the functions of torch.nn.functional "
+                f"that K-FAC knows. Give KFAC the module that returns the predictions. {_ANY_OTHER}"
+            )
+        return [(z, self.of_criterion(criterion, z, target, factor)) for criterion, z, target, factor in used]
+
+    def _name_of(self, item: Any) -> Any:
+        """Under the empirical Fisher, any criterion will do."""
+        name = name_of(item)
+        return "empirical" if self.empirical and isinstance(name, nn.Module) else name
+
+    def _all_named(self, item: Any, output: Any, check: bool) -> list[tuple[Tensor, Declaration]]:
+        name = self._name_of(item)
+        if name == "contrastive":
+            return [self._named(item, output, check, axis) for axis in ((-1,) if self.empirical else (-1, -2))]
+        if name == "empirical" and (reached := [z for z in tree_leaves(output) if getattr(z, "requires_grad", False)]):
+            return [self._named(item, z, check, -1) for z in reached]
+        return [self._named(item, output, check, self.class_dim)]
+
     def _reduction_of(self, item: Any) -> str:
         return getattr(item, "reduction", self.reduction)
 
-    def _named(self, item: Any, output: Any, check: bool) -> tuple[Tensor, Declaration]:
-        name, class_dim = _name_of(item), self.class_dim
+    def _named(self, item: Any, output: Any, check: bool, class_dim: int) -> tuple[Tensor, Declaration]:
+        name = self._name_of(item)
         if problem := _misfit(name, output, class_dim):
             raise ValueError(f"The model returned {describe(output)}, which does not fit loss={name!r}: {problem}")
         z = output.detach()
 
         def declare(gradient: Tensor) -> Declared:
-            if any(getattr(item, option, None) is not None for option in ("weight", "pos_weight")):
+            has_weights = any(getattr(item, option, None) is not None for option in ("weight", "pos_weight"))
+            if has_weights and name != "empirical":
                 raise RuntimeError(f"K-FAC was given {item!r} with weights, and your loop does not call that object.")
-            if name == "cross_entropy":
-                # An ignored row is one that the loss sends no gradient to.
-                kept = gradient.any(class_dim, keepdim=True)
-                loss, count = SoftmaxCrossEntropy(z, None, kept, class_dim), float(kept.sum())
-            else:
-                weight = _mask_of(z, gradient, self._reduction_of(item)) if self.finds_masks else 1.0
-                # A masked output may hold anything. Any other that is not finite shows in the gradient.
-                loss, count = _elementwise(name)(z.nan_to_num(), None, weight), z.numel()  # type: ignore[assignment]
+            masks = self._reduction_of(item) if self.finds_masks else None
+            loss, count = named_terms(name, z, gradient, class_dim, masks)
             divisor = _divisor(self._reduction_of(item), count, z)
             if self.empirical or check:
                 gradient = widen(gradient) / (1 if self.grad_scaler is None else self.grad_scaler.get_scale())
@@ -139,32 +211,25 @@ class Objective:
         return output, declare
 
     def _check_gradient(self, name: str, z: Tensor, by_term: Tensor, first: bool) -> None:
-        if first and name == "cross_entropy" and not _could_be_cross_entropy(z, by_term, self.class_dim):
+        if first and name in ("cross_entropy", "nll") and not could_be_cross_entropy(z, by_term, self.class_dim):
             raise ValueError(
-                f"The model returned {describe(z)}, and its gradient does not fit loss='cross_entropy' with the "
+                f"The model returned {describe(z)}, and its gradient does not fit loss={name!r} with the "
                 f"classes on axis {self.class_dim}. Name the loss that you train with, as in loss='mse', or set "
-                "class_dim=."
+                f"class_dim=. {_ANY_OTHER}"
             )
-        if self.empirical and name != "mse" and 2 < float(by_term.abs().max()) < torch.inf:
+        is_bounded = name in ("cross_entropy", "binary_cross_entropy")
+        if self.empirical and is_bounded and 2 < float(by_term.abs().max()) < torch.inf:
             raise ValueError(
                 "estimation_mode='fisher_empirical' reads your own backward pass, whose loss is larger than "
                 f"loss={name!r} with reduction={self.reduction!r}. Pass grad_scaler=, or the criterion as loss=."
             )
 
 
-def _name_of(item: Any) -> Any:
-    return next((name for kind, name in _CRITERIA.items() if isinstance(item, kind)), item)
-
-
-def _elementwise(name: str) -> type[SquaredError | SigmoidCrossEntropy]:
-    return SquaredError if name == "mse" else SigmoidCrossEntropy
-
-
-def _mask_of(z: Tensor, gradient: Tensor, reduction: str) -> Tensor:
-    """The weight of each elementwise term: 0 for one that the loss leaves out. A mean is over the others."""
-    # An output of exactly 0, as from a ReLU, has no gradient wherever it meets its target.
-    kept = ((gradient != 0) | (z == 0)).to(working_dtype(z))
-    return kept / kept.mean().clamp_min(1 / max(z.numel(), 1)) if reduction == "mean" else kept
+def _only_the_loss(output: Any) -> Tensor | None:
+    """The scalar that the model returned, alone or as "loss", in place of predictions."""
+    if _logits_in(output) is output and isinstance(output, Mapping):
+        output = output.get("loss")
+    return output if isinstance(output, Tensor) and output.ndim == 0 and output.is_floating_point() else None
 
 
 def _logits_in(output: Any) -> Any:
@@ -176,47 +241,14 @@ def _misfit(name: str, output: Any, class_dim: int) -> str | None:
         return "that needs one floating-point tensor. Pass output_fn= to pick it."
     if output.ndim == 0:
         return "that needs the predictions, not the loss. Give KFAC the module that returns them, or the criterion."
-    if name == "cross_entropy" and (problem := class_axis_problem(output, class_dim)):
+    if name in OVER_CLASSES and (problem := class_axis_problem(output, class_dim)):
         return f"{problem}. Name the loss that you train with, as in loss='mse' or 'binary_cross_entropy'."
     if name == "binary_cross_entropy" and _autograd.is_sigmoid(output.grad_fn):
-        return "that needs logits, and these come from a sigmoid. Drop it, and train with nn.BCEWithLogitsLoss."
+        return "that needs logits, and these come from a sigmoid. Pass loss='bce_on_probabilities'."
+    if name == "contrastive" and (output.ndim != 2 or len(output) != output.shape[1]):
+        return "that needs a square of scores, with one row and one column for each pair."
     return None
 
 
-def _could_be_cross_entropy(z: Tensor, by_term: Tensor, class_dim: int) -> bool:
-    """Its gradient sums to zero over the classes, unless the outputs are log-probabilities already.
-
-    That of a symmetric contrastive loss, over the rows and the columns of a square, sums to zero as a whole.
-    """
-    excess = by_term.sum(class_dim).square().mean().sqrt()
-    size = by_term.square().sum(class_dim).mean().sqrt()
-    rounding = 16 * torch.finfo(z.dtype).eps
-    if z.ndim == 2 and len(z) == z.shape[1] and by_term.sum().abs() <= (1e-3 + rounding) * by_term.norm():
-        return True
-    return not excess > 0.25 * size + rounding or bool(widen(z).logsumexp(class_dim).abs().max() < 1e-3 + rounding)
-
-
 def _divisor(reduction: str, count: float, z: Tensor) -> float:
-    return {"mean": count, "sum": 1, "batchmean": z.shape[:1].numel()}[reduction] or 1
-
-
-def _criterion_terms(criterion: Any, z: Tensor, target: Tensor) -> tuple[Loss, float]:
-    """The loss with each term's weight, and what a mean divides by."""
-    name, weight = _name_of(criterion), getattr(criterion, "weight", None)
-    if name != "cross_entropy":
-        weight = 1.0 if weight is None else weight
-        if (pos_weight := getattr(criterion, "pos_weight", None)) is not None:
-            weight = weight * (1 + (pos_weight - 1) * target)
-        return _elementwise(name)(z, None, weight), z.numel()
-    if problem := class_axis_problem(z, 1):
-        raise ValueError(f"{criterion!r} was called on {describe(z)}, and K-FAC cannot use that: {problem}.")
-    by_class = widen(z.new_ones(z.shape[1]) if weight is None else weight)
-    if target.shape == z.shape:
-        kept, own = 1, (target.movedim(1, -1) * by_class).sum(-1)
-        count = float(own.numel())
-    else:
-        kept = target != criterion.ignore_index
-        own = kept * by_class[target.long() * kept]
-        count = float(own.sum())
-    by_row = (1 - criterion.label_smoothing) * own + criterion.label_smoothing * by_class.mean() * kept
-    return SoftmaxCrossEntropy(z, None, by_row.unsqueeze(1), class_dim=1), count
+    return {"mean": count, "sum": 1, "none": 1, "batchmean": z.shape[:1].numel()}[reduction] or 1

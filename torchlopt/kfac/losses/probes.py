@@ -37,11 +37,17 @@ class Terms(NamedTuple):
     def of(cls, loss: Loss, scale: float, edge: GradientEdge, gradient: Tensor | None = None) -> "Terms":
         """The terms of `loss`, with `scale` times its weights."""
         z = widen(loss.outputs.detach())
-        return cls(loss, z, torch.as_tensor(loss.weight, dtype=z.dtype, device=z.device) * scale, edge, gradient)
+        weight = loss.weight.to(z) if isinstance(loss.weight, Tensor) else z.new_full((), loss.weight)
+        return cls(loss, z, weight * scale, edge, gradient)
 
     def total_weight(self) -> Tensor:
         """The sum of c over the terms, which is 1 for a mean."""
         return self.c.mean() * (self.z.numel() / self.loss._term_size())
+
+    def count(self) -> Tensor:
+        """How many terms of equal weight would average out as much noise. Those of weight 0 do not count."""
+        shares = self.c / self.c.mean()
+        return (self.z.numel() / self.loss._term_size() / shares.square().mean()).nan_to_num(0)
 
     def multiply_factor(self, mode: str, vectors: Tensor) -> Tensor:
         """sqrt(c) * S @ vector, for each term."""

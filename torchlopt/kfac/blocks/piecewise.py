@@ -1,0 +1,99 @@
+"""The blocks of the normalized method. Their inverses are of factors with a mean eigenvalue of 1, damped relatively."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlopt.kfac.blocks.base import BlockState, Shapes
+from torchlopt.kfac.blocks.kronecker import Kronecker
+from torchlopt.kfac.blocks.unfactored import Diagonal
+from torchlopt.kfac.capture.calls import MatrixCall, in_pieces, second_moments
+
+# The size of the block's mean eigenvalue, and the RMS that its weights began with.
+_SCALARS: Shapes = {"mean_curvature": (1,), "weight_size": (1,)}
+# Products with a piece cost four times its width for each weight, where the model's step costs six for each row.
+PIECE_WIDTH = 128
+_NARROWEST_PIECE = 32
+
+
+class PiecewiseKronecker(Kronecker):
+    """Each factor keeps diagonal blocks of about `PIECE_WIDTH`. The bias shares G, and has no part in A.
+
+    A factor is a stack (groups * pieces, width, width), or (groups, size) if it is a diagonal.
+    """
+
+    def describe(self) -> str:
+        def side(name: str) -> str:
+            pieces, size = self.pieces[name], self._size[name]
+            return f"diag({size})" if self._diagonal[name] else f"{pieces}*" * (pieces > 1) + str(size // pieces)
+
+        groups = self.layer.shape[0]
+        return f"Kronecker {' x '.join(map(side, self._sides))}" + (f", {groups} groups" if groups > 1 else "")
+
+    def state_shapes(self) -> Shapes:
+        return super().state_shapes() | _SCALARS
+
+    def whole_factors(self, state: BlockState) -> dict[str, Tensor]:
+        factors = {}
+        for name in "AG":
+            factor, extra = state[name], name == "A" and self.layer.bias is not None
+            if self._diagonal[name]:
+                factors[name] = torch.nn.functional.pad(factor, (0, int(extra)), value=1)
+            else:
+                corner = [factor.new_ones(1, 1)] * extra
+                factors[name] = torch.stack(
+                    [torch.block_diag(*own, *corner) for own in factor.split(self.pieces[name])]
+                )
+        return factors
+
+    @functools.cached_property
+    def pieces(self) -> dict[str, int]:
+        """How many blocks each factor has."""
+        return {name: 1 if self._diagonal[name] else size // _piece_width(size) for name, size in self._size.items()}
+
+    @functools.cached_property
+    def _size(self) -> dict[str, int]:
+        return dict(zip(self._sides, self.layer.part_shapes()[0][1:], strict=True))
+
+    @functools.cached_property
+    def _diagonal(self) -> dict[str, bool]:
+        diagonal = {name: size > self.max_factor_size for name, size in self._size.items()}
+        return diagonal | {"A": diagonal["A"] or self.layer.tag == "embedding"}
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        groups, *sides = super()._shape(name)
+        return (groups * self.pieces[name], *(side // self.pieces[name] for side in sides))
+
+    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int) -> tuple[Tensor, Any]:
+        return call.input_sum(dtype, self._diagonal[side], None, self.pieces[side]), call.count_rows()
+
+    def _output_sum(self, call: MatrixCall, d: Tensor, side: str, batch_size: int) -> Tensor:
+        return call.output_sum(d, self._diagonal[side], self.pieces[side])
+
+    def _moments(self, rows: Tensor, side: str) -> Tensor:
+        return second_moments(in_pieces(rows[..., : self._size[side]], self.pieces[side]), self._diagonal[side])
+
+    def _traces(self, factor: Tensor) -> Tensor:
+        return super()._traces(factor).view(self.layer.shape[0], -1).sum(1)
+
+
+class CachedDiagonal(Diagonal):
+    """The diagonal, with its inverse."""
+
+    def describe(self) -> str:
+        return "Diagonal"
+
+    def state_shapes(self) -> Shapes:
+        return {"D": self.layer.shape, "D_inverse": self.layer.shape} | _SCALARS
+
+    def sum_shapes(self) -> Shapes:
+        return {"D": self.layer.shape}
+
+
+def _piece_width(size: int) -> int:
+    """The divisor of `size` that is nearest `PIECE_WIDTH`, and if it can be one that suits tensor cores."""
+    widths = [width for width in range(min(size, _NARROWEST_PIECE), size + 1) if size % width == 0]
+    return min(widths, key=lambda width: abs(math.log2(width / PIECE_WIDTH)) + (width % 8 != 0) / 2)

@@ -1,0 +1,171 @@
+"""`fit_curvature`: the curvature of a model's loss on a data set."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from torchlopt._distributed import Ranks, check_group, ranks_of
+from torchlopt._precision import no_autocast, working_dtype
+from torchlopt._random import stream
+from torchlopt._tree import tree_leaves, tree_map
+from torchlopt.kfac.blocks import EKFAC
+from torchlopt.kfac.blocks.base import BlockState, add_into
+from torchlopt.kfac.capture import _autograd
+from torchlopt.kfac.capture.graph import forget
+from torchlopt.kfac.capture.recording import Recording
+from torchlopt.kfac.curvature.estimator import CurvatureEstimator
+from torchlopt.kfac.curvature.sums import Sums
+from torchlopt.kfac.fitted.matrix import FittedCurvature
+from torchlopt.kfac.losses.criteria import Objective
+from torchlopt.kfac.losses.probes import Terms, is_exact
+from torchlopt.kfac.plan import Plan
+from torchlopt.kfac.settings import Settings
+from torchlopt.optim.groups import members_of
+
+_SETTINGS = ("layer_tag_to_block_cls", "max_factor_size", "patterns_to_skip", "robust_curvature", "seed")
+
+
+def fit_curvature(
+    model: nn.Module,
+    batches: Iterable[Any],
+    loss: Any = "cross_entropy",
+    estimation_mode: str = "fisher_gradients",
+    *,
+    reduction: str = "mean",
+    class_dim: int = -1,
+    output_fn: Callable[[Any], Any] | None = None,
+    multi_device: bool | None = None,
+    process_group: Any = None,
+    **settings: Any,
+) -> FittedCurvature:
+    """The K-FAC curvature of the loss over all examples of `batches`, for the parameters that require a gradient.
+
+    The model runs in evaluation mode, and is left as it was.
+
+    Args:
+        model: The module whose output the loss reads.
+        batches: Pairs `(x, y)`, for `model(x)`, or for `model(**x)` if x is a dict. They may differ in size.
+        loss, reduction, class_dim, output_fn: As for `KFAC`. With "mean", the mean is over all batches.
+        estimation_mode: As for `KFAC`. "ggn_exact" has no noise, and takes a backward pass for each output.
+        multi_device, process_group: Pool the batches of the processes of `torch.distributed`. By default, if there are
+            several.
+        **settings: `layer_tag_to_block_cls`, `max_factor_size`, `patterns_to_skip`, `robust_curvature` and `seed`, as
+            for `kfac.Optimizer`. `kfac.EKFAC` blocks go through the batches twice.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fit_curvature needs the model itself, and got a {type(model).__name__}.")
+    if unknown := sorted(settings.keys() - set(_SETTINGS)):
+        raise TypeError(f"fit_curvature got the unknown argument {unknown[0]!r}. See help(kfac.fit_curvature).")
+    check_group(multi_device, process_group)
+    model, ranks = (
+        model.module if isinstance(model, DistributedDataParallel) else model,
+        ranks_of(multi_device, process_group),
+    )
+    chosen = Settings(estimation_mode=estimation_mode, **settings)
+    objective = Objective(loss, reduction, class_dim, output_fn, None, estimation_mode == "fisher_empirical")
+    fit = _Fit(model, objective, chosen, ranks)
+    if fit.corrected and isinstance(batches, Iterator):
+        batches = list(batches)
+    # An optimizer on this model must not take these passes for its own.
+    with torch.inference_mode(False), _evaluating(model), _autograd.probing():
+        states = fit.factors(batches)
+        if fit.corrected:
+            fit.correct_eigenvalues(states, batches)
+    return FittedCurvature._of_blocks(fit.plan.curvature, states)
+
+
+class _Fit:
+    def __init__(self, model: nn.Module, objective: Objective, settings: Settings, ranks: Ranks) -> None:
+        if not (params := [param for param in model.parameters() if param.requires_grad]):
+            raise ValueError("No parameter of the model requires a gradient, so there is no curvature to fit.")
+        self._model, self._objective, self._settings, self._ranks = model, objective, settings, ranks
+        self.plan = Plan(model, members_of([{"params": params}]), settings, all_layers=True)
+        self._device, blocks = params[0].device, self.plan.curvature.blocks
+        self.corrected = {number: block for number, block in enumerate(blocks) if isinstance(block, EKFAC)}
+        self._unseen: set[int] = set()
+        # A generic block sees only a batch's gradient, in which the examples' probes mix unless they are random.
+        is_random = not is_exact(settings.estimation_mode) and not objective.empirical
+        self._goes_one_by_one = not is_random and self.plan.curvature.generic_share() > 0
+
+    def factors(self, batches: Iterable[Any]) -> list[BlockState]:
+        curvature, params, total = self.plan.curvature, self.plan.params, Sums()
+        for sums in self._measured(batches):
+            sums.kept = []
+            total.absorb(sums)
+        likes = {key: param.new_zeros((), dtype=working_dtype(param)) for key, param in params.items()}
+        total.join_ranks(self._ranks, curvature.blocks, likes)
+        if not total.weight:
+            raise ValueError("batches is empty, or an iterator that was used up, so there is no curvature to fit.")
+        if not total.are_finite():
+            raise ValueError("The curvature is not finite. Check the batches and the model for NaN and infinities.")
+        self._divisor = 1.0 if self._objective.adds_up else total.weight
+        total.scale(total.weight / self._divisor)
+        own = curvature.init(params)
+        curvature.fold(states := curvature.read(own), total, 1.0)
+        self.plan.warn_of_blind_spots(curvature.write(own, states), {}, self._unseen)
+        return states
+
+    def correct_eigenvalues(self, states: list[BlockState], batches: Iterable[Any]) -> None:
+        self.plan.curvature.refresh(states, (), True, dict.fromkeys(self.plan.params, 1.0), self._ranks)
+        scales = {number: torch.zeros_like(states[number]["scales"]) for number in self.corrected}
+        for sums in self._measured(batches):
+            for number, grads, _ in sums.kept:
+                found = self.corrected[number].measure_scales(states[number], grads)
+                add_into(scales, {number: found * (sums.weight / self._divisor)})
+        self._ranks.sum_(list(scales.values()))
+        for number, value in scales.items():
+            states[number].update(scales=value, scales_weight=1.0)
+
+    def _measured(self, batches: Iterable[Any]) -> Iterator[Sums]:
+        parts = (part for batch in batches for part in self._parts(batch))
+        return filter(lambda sums: sums.weight, map(self._measure, enumerate(parts)))
+
+    def _parts(self, batch: Any) -> Iterator[tuple[Any, Any, int]]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise ValueError(f"Each of the batches must be a pair (x, y), got a {type(batch).__name__}.")
+        x, y = dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0], batch[1]
+        size = next((len(leaf) for leaf in tree_leaves((x, y)) if isinstance(leaf, Tensor) and leaf.ndim), 1)
+        for rows in (slice(row, row + 1) for row in range(size)) if self._goes_one_by_one else [slice(size)][:size]:
+
+            def part(leaf: Any, rows: slice = rows) -> Any:
+                if not isinstance(leaf, Tensor):
+                    return leaf
+                return (leaf[rows] if leaf.shape[:1] == (size,) else leaf).to(self._device)
+
+            yield tree_map(part, x), tree_map(part, y), rows.stop - (rows.start or 0)
+
+    @torch.enable_grad()
+    def _measure(self, numbered: tuple[int, tuple[Any, Any, int]]) -> Sums:
+        (number, (x, y, size)), settings, params = numbered, self._settings, self.plan.params
+        with Recording(self, params, True, self._model) as recording:
+            output = self._model(**x) if isinstance(x, Mapping) else self._model(x)
+            found = self._objective.of_batch(output, y, recording.loss_calls, recording.losses, size)
+        key = stream(settings.seed, self._ranks.rank, number, device=self._device)
+        blocks, mode = self.plan.curvature.blocks, settings.estimation_mode
+        estimator = CurvatureEstimator(self, blocks, params, mode, key, settings.robust_curvature)
+        with no_autocast(self._device):
+            for z, declared in found:
+                terms = Terms.of(declared.loss, 1 / declared.divisor, get_gradient_edge(z), declared.gradient)
+                estimator.add([terms], size)
+        sums = estimator.finish()
+        forget(self, estimator.edges)
+        self._unseen |= estimator.unseen
+        # A batch whose labels are all ignored has no terms.
+        sums.weight = found[0][1].divisor if found and sums.loss_scale != 0 else 0.0
+        return sums
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, is_training in modes:
+            module.training = is_training

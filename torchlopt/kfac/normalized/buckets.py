@@ -1,0 +1,246 @@
+"""`Bucket`: layers of one form, whose state lies in stacks, so that each phase of a step treats them all at once."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlopt.kfac.blocks.base import Block, Tensors
+from torchlopt.kfac.blocks.piecewise import PiecewiseKronecker
+from torchlopt.kfac.capture.layers import Layer
+from torchlopt.kfac.curvature.averages import YOUNG_WEIGHT, shrinkage
+from torchlopt.kfac.curvature.inversion import inverse_or_nan
+from torchlopt.kfac.parameters import penalised
+from torchlopt.optim.state import Entries
+
+# The size of a layer's weights counts as at least that of torch's usual start, since it may start at zero. These stand
+# in for it in a table and in a vector.
+SMALLEST_TABLE, VECTOR_SIZE = 0.1, 0.1
+# A diagonal side of a matrix gets this many times the damping, which keeps a table's rare rows from the largest steps.
+DIAGONAL_DAMPING = 10.0
+# A piece of G with as many samples as features gets this much more damping: else the directions that no sample has met
+# would get the largest steps.
+SHRINKAGE = 3.0
+_TINY_INPUT = 1e-10
+
+
+class Bucket:
+    """Takes over the tensors in the `entries` of its blocks' leads, and puts views of its stacks in their place.
+
+    `sources` and `targets` are shaped like the parameters, and `multiply_` reads the one and writes the other. In both,
+    each slot of a layer lies right behind the same slot of the layer before.
+
+    Attributes:
+        source_rows, target_rows: For each slot, a view with one row for each layer.
+    """
+
+    def __init__(
+        self,
+        blocks: Mapping[int, Block],
+        own: Mapping[str, Entries],
+        params: Tensors,
+        sources: Tensors,
+        targets: Tensors,
+    ) -> None:
+        self.numbers, self.blocks = list(blocks), list(blocks.values())
+        self._layer, self._count = self.blocks[0].layer, len(blocks)
+        self._leads = [block.layer.lead for block in self.blocks]
+        self._entries, self._params = [own[lead.key] for lead in self._leads], params
+        self._stacks: Tensors = {}
+        for name in self.blocks[0].state_shapes():
+            places = list(zip(self._entries, (lead.prefix + name for lead in self._leads), strict=True))
+            self._stacks[name] = stack = torch.stack([entries[entry] for entries, entry in places])
+            for (entries, entry), view in zip(places, stack.unbind(), strict=True):
+                entries[entry] = view
+        self._averaged = [name for name in "AGD" if name in self._stacks]
+        self._sources, self._targets = (
+            [
+                _stretched(slot.of(side[slot.key]), self._count).view(-1, *shape[1:])
+                for slot, shape in zip(self._layer.slots, self._layer.part_shapes(), strict=True)
+            ]
+            for side in (sources, targets)
+        )
+        self.source_rows, self.target_rows = (
+            [part.view(self._count, -1) for part in side] for side in (self._sources, self._targets)
+        )
+        self.mean_curvature = self._stacks["mean_curvature"].view(-1)
+        self._sides = self._bind_sides()
+        self._diagonals = () if self._sides else self._layer.split(self._stacks["D_inverse"].flatten(0, 1))
+
+    @property
+    def device(self) -> torch.device:
+        """Where its state is."""
+        return self.mean_curvature.device
+
+    @property
+    def inversion_cost(self) -> int:
+        """Of one layer, in multiplications."""
+        factors = [self._stacks[name][0] for name in self._averaged]
+        return sum(each.numel() * (each.shape[-1] if self._is_matrix(each) else 1) for each in factors)
+
+    def weight_norms(self) -> Tensor:
+        """For each layer, the norm of a step whose RMS is that of its first weights."""
+        size: Any = math.prod(self._layer.shape)
+        if self._layer.tag == "embedding":
+            # Only the rows in use share the step.
+            size = (self._stacks["A"] > 0).flatten(1).sum(1).to(self.mean_curvature) * self._layer.shape[2]
+        return self._stacks["weight_size"].view(-1) * size**0.5
+
+    def update_factors_(self, sums: Mapping[int, Tensors], decay: float, is_robust: bool) -> None:
+        """Fold in the `sums` of those layers that have any."""
+
+        def kind(place: int) -> Any:
+            return self.numbers[place] in sums and (self._host(place, "weight"),)
+
+        for (before,), run in self._runs(kind):
+            weight, places = decay * before + 1, range(self._count)[run]
+            found = [self.blocks[place].statistics(sums[self.numbers[place]]) for place in places]
+            for name in self._averaged:
+                average = self._stacks[name][run]
+                # The model may have been converted since an open window of `MultiSteps` measured.
+                value = torch.stack([each[name] for each in found]).to(average)
+                if is_robust and weight > 1:
+                    old, new = self._traces(name, average), self._traces(name, value)
+                    value.flatten(1).mul_(shrinkage(name, new, old))
+                    if weight <= YOUNG_WEIGHT:
+                        average.flatten(1).mul_(shrinkage(name, old, new))
+                average.lerp_(value, 1 / weight)
+            for place in places:
+                self._set_host(place, weight=weight, stale=True)
+
+    def refresh_inverses_(self, due: Sequence[bool], damping: float, terms: Tensor) -> list[Tensor]:
+        """Invert the layers that are `due`, and any that is new. Returns which succeeded: the others keep theirs.
+
+        A batch's loss has that many `terms`, each of which gave G one sample.
+        """
+
+        def kind(place: int) -> Any:
+            is_new = not self._host(place, "ready")
+            return self._host(place, "stale") and (due[place] or is_new) and (is_new, self._host(place, "weight"))
+
+        verdicts: list[Tensor] = []
+        for (is_new, weight), run in self._runs(kind):
+            for name in self._averaged:
+                verdicts += self._invert_(name, run, damping, weight * terms, is_new)
+            for place in range(self._count)[run]:
+                self._set_host(place, ready=True, stale=False)
+                if is_new:
+                    self._stacks["weight_size"][place] = self._weight_size(place)
+        return verdicts
+
+    def multiply_(self) -> None:
+        """Write the inverse times the sources to the targets."""
+        sources, targets = self._sources, self._targets
+        if self._sides is None:
+            for source, inverse, target in zip(sources, self._diagonals, targets, strict=True):
+                torch.mul(source, inverse, out=target)
+            return
+        left, right = self._sides
+        halfway = targets[0] if left.ndim == 2 else torch.empty_like(targets[0])
+        _right_product(sources[0], right, halfway)
+        _left_product(left, halfway, targets[0])
+        if len(sources) > 1 and self._layer.transposed:
+            _right_product(sources[1], right, targets[1])
+        elif len(sources) > 1:
+            _left_product(left, sources[1], targets[1])
+
+    def _bind_sides(self) -> tuple[Tensor, list[Tensor]] | None:
+        """The inverses on the left as one stack, and those on the right as a stack for each piece."""
+        if not isinstance(block := self.blocks[0], PiecewiseKronecker):
+            return None
+        names = "AG" if self._layer.transposed else "GA"
+        left, right = (self._stacks[f"{name}_inverse"].flatten(0, 1) for name in names)
+        return left, list(right.unflatten(0, (-1, block.pieces[names[1]])).unbind(1))
+
+    def _invert_(self, name: str, run: slice, damping: float, samples: Tensor, is_new: bool) -> list[Tensor]:
+        factor, inverse = self._stacks[name][run], self._stacks[f"{name}_inverse"][run]
+        is_matrix = name != "D" and self._is_matrix(factor[0])
+        entries = factor[0].numel() // (factor.shape[-1] if is_matrix else 1)
+        mean = self._traces(name, factor) / entries
+        # A's inverse keeps its scale, which weighs the step of the weights against that of the bias.
+        if name == "A":
+            mean = mean.clamp_min(_TINY_INPUT)
+        else:
+            self._stacks["mean_curvature"][run] = mean
+        unit = (factor.flatten(1) / mean.clamp_min(torch.finfo(mean.dtype).tiny)).view(factor.shape)
+        # Damping below the factor's own rounding errors would be no damping.
+        shift: Any = max(math.sqrt(damping), 8 * factor.shape[-1] * torch.finfo(mean.dtype).eps)
+        if is_matrix and name == "G":
+            shift = shift + SHRINKAGE * factor.shape[-1] / (samples + 1)
+        verdicts = []
+        if is_matrix:
+            unit.diagonal(dim1=2, dim2=3).add_(shift)
+            found = inverse_or_nan(unit.flatten(0, 1)).reshape(len(factor), -1)
+            verdicts.append(found.sum(1, keepdim=True).isfinite())
+        else:
+            found = unit.flatten(1).add_(shift * (DIAGONAL_DAMPING if name != "D" else 1)).reciprocal_()
+        found = found / mean if name == "A" else found
+        if is_new and is_matrix:
+            inverse.diagonal(dim1=2, dim2=3).fill_(1)
+        inverse.flatten(1).copy_(found.where(verdicts[0], inverse.flatten(1)) if is_matrix else found)
+        return verdicts
+
+    def _weight_size(self, place: int) -> Tensor:
+        layer = self.blocks[place].layer
+        weights = penalised(layer.lead.of(self._params[layer.lead.key]))
+        size = torch.linalg.vector_norm(weights) / math.sqrt(max(weights.numel(), 1))
+        if layer.tag == "scale_and_shift" or (layer.tag == "generic" and weights.ndim < 2):
+            return torch.full_like(size, VECTOR_SIZE)
+        inputs = layer.part_shapes()[0][1 if layer.transposed else 2]
+        return size.clamp_min(SMALLEST_TABLE if layer.tag == "embedding" else (3 * max(inputs, 1)) ** -0.5)
+
+    def _traces(self, name: str, stack: Tensor) -> Tensor:
+        diagonals = stack.diagonal(dim1=2, dim2=3) if name != "D" and self._is_matrix(stack[0]) else stack
+        return diagonals.sum(tuple(range(1, diagonals.ndim))).unsqueeze(1)
+
+    def _is_matrix(self, factor: Tensor) -> bool:
+        return self._sides is not None and factor.ndim == 3
+
+    def _runs(self, kind: Callable[[int], Any]) -> Iterator[tuple[Any, slice]]:
+        """The stretches of layers that are of one kind, unless that is False."""
+        for found, run in itertools.groupby(
+            zip(map(kind, range(self._count)), itertools.count()), lambda pair: pair[0]
+        ):
+            if found:
+                places = [place for _, place in run]
+                yield found, slice(places[0], places[-1] + 1)
+
+    def _host(self, place: int, name: str) -> Any:
+        return self._entries[place][self._leads[place].prefix + name]
+
+    def _set_host(self, place: int, **values: Any) -> None:
+        self._entries[place].update((self._leads[place].prefix + name, value) for name, value in values.items())
+
+
+def lie_in_a_row(first: Layer, second: Layer, places: Tensors) -> bool:
+    """Whether in `places`, which are shaped like the parameters, each slot of `second` follows that of `first`."""
+    pairs = ([slot.of(places[slot.key]) for slot in slots] for slots in zip(first.slots, second.slots, strict=True))
+    return all(x._base is y._base and x.storage_offset() + x.numel() == y.storage_offset() for x, y in pairs)
+
+
+def _stretched(first: Tensor, count: int) -> Tensor:
+    return first.as_strided((count * first.numel(),), (1,))
+
+
+def _left_product(factor: Tensor, matrices: Tensor, out: Tensor) -> None:
+    if factor.ndim == 2:
+        torch.mul(matrices, factor.unsqueeze(2), out=out)
+    elif len(factor) == len(matrices):
+        torch.bmm(factor, matrices, out=out)
+    else:
+        torch.bmm(factor, matrices.view(*factor.shape[:2], -1), out=out.view(*factor.shape[:2], -1))
+
+
+def _right_product(matrices: Tensor, pieces: list[Tensor], out: Tensor) -> None:
+    if pieces[0].ndim == 2:
+        torch.mul(matrices, pieces[0].unsqueeze(1), out=out)
+    elif len(pieces) == 1:
+        torch.bmm(matrices, pieces[0], out=out)
+    else:
+        # No one stride leads through both the layers and the pieces.
+        width = pieces[0].shape[-1]
+        for piece, columns, product in zip(pieces, matrices.split(width, 2), out.split(width, 2), strict=True):
+            torch.bmm(columns, piece, out=product)
