@@ -24,18 +24,20 @@ ROOT = Path(__file__).parents[1]
 # Seconds on a GPU. The parts of a stage run side by side, so each that is timed has a stage to itself.
 STAGES = [
     {
-        "helm_tests": 210,
-        "elementwise_tests": 210,
-        "optimizer_tests": 210,
-        "other_tests": 210,
-        "training": 210,
-        "counts": 210,
+        "helm_tests": 160,
+        "elementwise_tests": 160,
+        "optimizer_tests": 160,
+        "other_tests": 160,
+        "training": 160,
+        "counts": 160,
     },
-    {"steps": 170},
-    {"training_step": 80},
+    {"steps": 130},
+    {"training_step": 45},
+    {"kfac": 85},
+    {"kfac_jax": 50},
 ]
 # The interpreter is slow, and the machine may have two cores.
-TOY_SLOWNESS = 3
+TOY_SLOWNESS = 5
 
 
 class Row(NamedTuple):

@@ -1,6 +1,7 @@
 """The parts of gpu_check.py, which runs each in a process of its own. A part reports rows as it finds them."""
 
 import copy
+import importlib.util
 import json
 import math
 import os
@@ -12,6 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import footprint
+import kfac_counts
+import kfac_step
 import launches
 import torch
 from learned_step import drop_in
@@ -23,6 +26,7 @@ from torchlopt.learned.kernels import dispatch
 
 IS_TOY = not torch.cuda.is_available()
 DEVICE = torch.device("cpu" if IS_TOY else "cuda")
+_LAST_PERIODS: dict[str, Any] = {"curvature_update_period": 10, "inverse_update_period": 40}
 
 
 def report(what: str, result: str, target: str = "", met: bool | None = None) -> None:
@@ -57,10 +61,10 @@ def model_of(name: str) -> Any:
         return llama(32, 1, 2, 1, 256) if IS_TOY else llama(384, 6, 6, 2, 256)
 
 
-def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
-    """They take turns of ten calls, after ten to warm up, so that Helm's rarer work counts as often as it comes."""
-    calls, seconds = 1 if IS_TOY else 10, dict[str, list[float]]()
-    for _ in range(1 if IS_TOY else 4):
+def median_seconds(steps: dict[str, Callable[[], Any]], calls: int = 10, turns: int = 3) -> dict[str, float]:
+    """They take turns, after one to warm up. `calls` is a whole period, so that rarer work counts as it comes."""
+    calls, seconds = 1 if IS_TOY else calls, dict[str, list[float]]()
+    for _ in range(1 if IS_TOY else 1 + turns):
         for name, step in steps.items():
             torch.get_device_module(DEVICE).synchronize()
             start = time.perf_counter()
@@ -68,7 +72,7 @@ def median_seconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
                 step()
             torch.get_device_module(DEVICE).synchronize()
             seconds.setdefault(name, []).append((time.perf_counter() - start) / calls)
-    return {name: statistics.median(turns[-3:]) for name, turns in seconds.items()}
+    return {name: statistics.median(times[-turns:]) for name, times in seconds.items()}
 
 
 def kernel_of(optimizer: Any) -> str:
@@ -96,7 +100,7 @@ def optimizer_tests() -> None:
 
 
 def other_tests() -> None:
-    _pytest("Tests of K-FAC and meta-training", "cuda", "test_reference", "tests/kfac", "tests/meta")
+    _pytest("Tests of K-FAC and meta-training", "cuda", "replays_equal", "tests/kfac", "tests/meta")
 
 
 def training() -> None:
@@ -138,6 +142,16 @@ def counts() -> None:
         for path, most in {"Triton": 0.1, "plain": 2.0}.items():
             share = footprint.extra_memory(footprint.helm, each, triton=path == "Triton")
             report(f"Helm on {name}: extra memory, {path}", f"{share:.1%}", f"under {most:.0%}", share < most)
+    _, preconditions, inverts = kfac_counts.gpt2_counts(16 if IS_TOY else 768).values()
+    what = "K-FAC on GPT-2, a training step that"
+    report(
+        f"{what} preconditions: operations",
+        str(preconditions.operations),
+        "at most 900",
+        preconditions.operations <= 900,
+    )
+    report(f"{what} preconditions: waits", str(preconditions.waits), "0", not preconditions.waits)
+    report(f"{what} inverts: waits", str(inverts.waits), "at most 2", inverts.waits <= 2)
 
 
 def steps() -> None:
@@ -188,22 +202,65 @@ def _print_profile(step: Callable[[], Any]) -> None:
 def training_step() -> None:
     """GPT-2 on 16 x 1,024 tokens under bf16 autocast."""
     model = model_of("GPT-2")
-    tokens = torch.randint(model.config.vocab_size, (2, 8) if IS_TOY else (16, 1024), device=DEVICE)
-
-    def step(optimizer: Any) -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16):
-            loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
+    batch = _tokens(model)
     helm = torchlopt.LearnedOptimizer(model, num_steps=10_000)
     adamw = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    seconds = median_seconds({"Helm": lambda: step(helm), "AdamW": lambda: step(adamw)})
+    seconds = median_seconds({"Helm": _training_step(model, helm, batch), "AdamW": _training_step(model, adamw, batch)})
     print("NOTE", kernel_of(helm), {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
     report_ratio("GPT-2: a training step with Helm over one with AdamW", seconds["Helm"] / seconds["AdamW"], 1.05)
     is_sound = helm.skipped_steps == 0 and all(math.isfinite(param.sum().item()) for param in model.parameters())
     report("GPT-2: those steps were taken", str(is_sound), "True", is_sound)
+
+
+def kfac() -> None:
+    """Whole training steps under bf16 autocast, at the periods that the defaults have from step 200 on."""
+    for name, tensor in {"GPT-2": _tokens, "ResNet-50": _images}.items():
+        models = [model_of(name) for _ in range(2)]
+        batch, ours = tensor(models[0]), torchlopt.KFAC(models[0], 0.01, **_LAST_PERIODS)
+        adamw = torch.optim.AdamW(models[1].parameters(), 1e-4, fused=True)
+        timed = {"K-FAC": _training_step(models[0], ours, batch), "AdamW": _training_step(models[1], adamw, batch)}
+        seconds = median_seconds(timed, calls=_LAST_PERIODS["inverse_update_period"], turns=2)
+        print("NOTE", name, {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
+        report_ratio(
+            f"{name}: a training step with K-FAC over one with AdamW", seconds["K-FAC"] / seconds["AdamW"], 1.25
+        )
+        report(f"{name}: K-FAC's skipped steps", str(ours.skipped_steps), "0", ours.skipped_steps == 0)
+        if not IS_TOY and seconds["K-FAC"] > 1.25 * seconds["AdamW"]:
+            _print_profile(timed["K-FAC"])
+
+
+def kfac_jax() -> None:
+    """The autoencoder, with curvature at every step and inverses at every fifth."""
+    what = "Autoencoder: K-FAC's step over kfac-jax's"
+    if importlib.util.find_spec("kfac_jax") is None:
+        return report(what, "kfac-jax is not installed", "at most 1")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    with DEVICE:
+        problems = [kfac_step.autoencoder() for _ in range(2)]
+    ours = kfac_step.defaults(problems[0], inverse_update_period=kfac_step.PERIOD)
+    seconds = median_seconds({"ours": ours, "theirs": kfac_step.kfac_jax(problems[1])})
+    return report_ratio(what, seconds["ours"] / seconds["theirs"], 1)
+
+
+def _tokens(model: Any) -> dict[str, torch.Tensor]:
+    tokens = torch.randint(model.config.vocab_size, (2, 8) if IS_TOY else (16, 1024), device=DEVICE)
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def _images(model: Any) -> dict[str, torch.Tensor]:
+    images = torch.randn((2, 3, 8, 8) if IS_TOY else (128, 3, 224, 224), device=DEVICE)
+    return {"pixel_values": images, "labels": torch.randint(model.config.num_labels, (len(images),), device=DEVICE)}
+
+
+def _training_step(model: Any, optimizer: Any, batch: dict[str, torch.Tensor]) -> Callable[[], None]:
+    def step() -> None:
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 if __name__ == "__main__":

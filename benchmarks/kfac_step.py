@@ -55,9 +55,13 @@ def sgd(problem: Problem) -> Step:
     return problem.step_of(torch.optim.SGD(problem.model.parameters(), RATE, MOMENTUM))
 
 
-def ours(problem: Problem, **settings: Any) -> Step:
+def classic(problem: Problem, **settings: Any) -> Step:
     settings |= losses.DECLARATIONS[problem.loss_fn]
     return problem.step_of(torchlopt.KFAC(problem.model, RATE, DAMPING, momentum=MOMENTUM, **settings))
+
+
+def defaults(problem: Problem, **settings: Any) -> Step:
+    return problem.step_of(torchlopt.KFAC(problem.model, RATE, **settings, **losses.DECLARATIONS[problem.loss_fn]))
 
 
 def singd(problem: Problem) -> Step:
@@ -99,12 +103,15 @@ def kfac_jax(problem: Problem) -> Step:
 
 
 CONTENDERS: dict[str, Callable[[Problem], Step]] = {
-    "torchlopt": lambda problem: ours(problem, inverse_update_period=PERIOD),
+    "torchlopt": lambda problem: defaults(problem, inverse_update_period=PERIOD),
+    "torchlopt, classic": lambda problem: classic(problem, inverse_update_period=PERIOD),
     "kfac-jax": kfac_jax,
     "asdfghjkl": asdl,
     "singd": singd,
     "SGD": sgd,
-    "torchlopt, periods 10 and 40": lambda problem: ours(problem, curvature_update_period=10, inverse_update_period=40),
+    "torchlopt, periods 10 and 40": lambda problem: defaults(
+        problem, curvature_update_period=10, inverse_update_period=40
+    ),
 }
 
 
