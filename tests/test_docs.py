@@ -53,6 +53,23 @@ def test_a_hosts_example_trains(page, tmp_path):
     assert subprocess.run(command, cwd=tmp_path, timeout=300, check=False).returncode == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "has_worked"),
+    [
+        ("laplace", lambda errors, **_: errors["Laplace"] < errors["Trained weights"] / 2),
+        ("influence", lambda found, **_: found >= 22),
+        ("pinn", lambda errors, **_: errors["K-FAC"] < errors["AdamW"] / 3),
+    ],
+)
+def test_an_example_does_what_it_says(name, has_worked, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib").use("agg")
+    monkeypatch.chdir(tmp_path)
+    with torch.random.fork_rng([]):
+        assert has_worked(**runpy.run_path(ROOT / f"docs/examples/{name}.py"))
+    assert (tmp_path / f"{name}.png").exists() == (name != "influence")
+
+
 def test_the_api_reference_is_current():
     generator = runpy.run_path(ROOT / "docs/api/generate.py")
     pages = {path.stem: path.read_text("utf-8") for path in (ROOT / "docs/api").glob("torchlopt*.md")}
