@@ -16,7 +16,7 @@ y[planted] = (y[planted] + torch.randint(1, 10, planted.shape)) % 10
 
 model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-for _ in range(300):
+for _ in range(60):
     optimizer.zero_grad()
     F.cross_entropy(model(x), y).backward()
     optimizer.step()

@@ -55,7 +55,7 @@ def solve(build: Callable[[nn.Module], torch.optim.Optimizer], x: Tensor) -> Ten
 x = torch.linspace(0, 1, 200)[:, None]
 found = {
     "K-FAC": solve(lambda model: torchlopt.KFAC(model, loss="mse"), x),
-    "AdamW": solve(lambda model: torch.optim.AdamW(model.parameters(), 0.01), x),
+    "AdamW": solve(lambda model: torch.optim.AdamW(model.parameters(), 0.08), x),
 }
 errors = {name: float((u - solution(x)).norm() / solution(x).norm()) for name, u in found.items()}
 
