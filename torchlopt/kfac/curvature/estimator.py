@@ -70,7 +70,7 @@ class CurvatureEstimator:
         with no_autocast(losses[0].z.device), _autograd.extra_backward(upstream.nodes):
             total: Any = sum(terms.total_weight() for terms in losses)
             self._sums.loss_scale += float(total) if _cuda_graph.may_read(total.device) else total
-            self._sums.terms += sum(terms.count() for terms in losses)
+            self._sums.terms += sum(terms.effective_count() for terms in losses)
             if not is_exact(self._mode):
                 self._backpropagate(losses, [single_probe(self._mode, terms, self._key) for terms in losses], targets)
                 return

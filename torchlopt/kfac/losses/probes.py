@@ -44,7 +44,7 @@ class Terms(NamedTuple):
         """The sum of c over the terms, which is 1 for a mean."""
         return self.c.mean() * (self.z.numel() / self.loss._term_size())
 
-    def count(self) -> Tensor:
+    def effective_count(self) -> Tensor:
         """How many terms of equal weight would average out as much noise. Those of weight 0 do not count."""
         shares = self.c / self.c.mean()
         return (self.z.numel() / self.loss._term_size() / shares.square().mean()).nan_to_num(0)
