@@ -36,6 +36,11 @@ def test_a_table_is_split_and_standardised_on_its_training_rows(saved):
     assert data.classes is None
 
 
+def test_a_stray_full_stop_after_a_class_is_pointed_out(saved):
+    with pytest.warns(UserWarning, match=r"Line 3 has 'bonn\.' in column 'town'.*than 'bonn'"):
+        assert tasks.load_csv(saved(PLAIN.replace("Bonn", "Bonn.", 1)), "town").classes == 3
+
+
 def test_a_target_of_words_holds_classes(saved):
     data = tasks.load_csv(saved(PLAIN), "town", ignore=["price"])
     assert (data.classes, data.train[0].shape) == (2, (8, 1))

@@ -1,6 +1,7 @@
 """A column of a CSV file, kept as numbers while it is read: its values, or a code for each word."""
 
 import re
+import warnings
 from array import array
 
 import numpy as np
@@ -51,6 +52,10 @@ class Column:
         is_lettered = all(label[0].isalpha() for label in labels)
         if len(labels) > min(max(len(self._codes) // 2, 4), MAX_LEVELS if is_lettered else FEW_LEVELS):
             raise self._no_number(labels[0])
+        for word, (_, line) in self.words.items():
+            if (bare := word.rstrip(".,;")) != word and bare in self.words:
+                problem = f"which counts as another word than {bare[:40]!r}. Correct it if they are one."
+                warnings.warn(self.complaint(word, line, problem), stacklevel=2)
         ranks = np.argsort([self.words[word][0] for word in sorted(self.words)])
         return ranks.astype(np.int16)[np.asarray(self._codes)]
 
