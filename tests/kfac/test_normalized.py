@@ -252,6 +252,14 @@ def test_a_step_that_does_not_measure_runs_the_compiled_model_whole(is_sequentia
     assert ran == [3] * 4
 
 
+@pytest.mark.slow
+def test_fullgraph_is_refused_with_the_cure():
+    torch.compiler.reset()
+    model = stack_of(2)
+    with pytest.raises(RuntimeError, match="without fullgraph=True"):
+        train(torch.compile(model, backend="eager", fullgraph=True), KFAC(model), steps=range(1))
+
+
 @pytest.mark.parametrize("damping", [None, 0.3])
 def test_the_preconditioner_rewrites_the_gradients_and_no_parameter(damping):
     model, x = built(lambda: nn.Linear(5, 3, bias=False)), randn(9, 5)
@@ -288,3 +296,22 @@ def test_the_preconditioner_speeds_sgd_up_and_resumes():
             optimizer.step()
         losses.append(loss)
     assert losses[1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("damping", [None, 0.3])
+def test_a_grad_scaler_does_not_change_the_preconditioners_steps(damping):
+    x, models = randn(32, 5).float(), []
+    for is_scaled in (False, True):
+        models.append(model := built(lambda: nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2))).float())
+        optimizer, preconditioner = (
+            torch.optim.SGD(model.parameters(), 0.05),
+            kfac.Preconditioner(model, damping, "mse"),
+        )
+        scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled=is_scaled)
+        for _ in range(6):
+            optimizer.zero_grad()
+            scaler.scale(F.mse_loss(model(x), x[:, 3:])).backward()
+            preconditioner.step()
+            scaler.step(optimizer)
+            scaler.update()
+    torch.testing.assert_close(*(model.state_dict() for model in models))

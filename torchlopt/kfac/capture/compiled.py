@@ -28,7 +28,12 @@ class Hook:
 
     @_autograd.compiled_only_inline
     def __call__(self, *arguments: Any) -> None:
-        if self._switch is not None and self._switch.is_on and (then := self._run(*arguments)) is not None:
+        if self._switch is None or not self._switch.is_on:
+            return
+        if torch.compiler.is_compiling():
+            # `_run` would break the graph too, with no word of the cure.
+            torch._dynamo.graph_break(msg="KFAC measures the curvature eagerly. Compile without fullgraph=True.")
+        if (then := self._run(*arguments)) is not None:
             then()
 
     def __reduce__(self) -> tuple[Any, ...]:
