@@ -92,11 +92,11 @@ def helm_tests() -> None:
 
 
 def elementwise_tests() -> None:
-    _pytest("Tests of the other kernels", "triton and not compile", "own_check", "tests/learned/test_kernels.py")
+    _pytest("Tests of the other kernels", "triton and not compile", "checks_itself", "tests/learned/test_kernels.py")
 
 
 def optimizer_tests() -> None:
-    _pytest("Tests of the classes and of graphs", "cuda", "meta and helm", "tests/optim", "tests/accumulate")
+    _pytest("Tests of the classes and of graphs", "cuda", "reads_no_value and helm", "tests/optim", "tests/accumulate")
 
 
 def other_tests() -> None:
