@@ -1,14 +1,17 @@
-"""K-FAC's defaults against tuned AdamW and Muon on the suite, on the clock. All have the same steps and schedule.
+"""K-FAC's defaults against tuned AdamW and Muon on the suite, on the clock. All have a warm-up and a cosine decay.
 
     python benchmarks/kfac_suite.py held_out
 
+Most of a run's last gain comes with its decay, so K-FAC and Muon also make shorter runs, each with its own decay.
 The peers' tuning trials are kept under --trials, and are not repeated.
 """
 
 import argparse
+import itertools
 import math
 import statistics
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +21,14 @@ import torch
 from torchlopt._random import stream
 from torchlopt.experiments.sweep import suite
 
-STRETCHES = 50
+STRETCHES, SHORTER_RUNS = 50, (18, 25, 35)
 # A stretch's mean loss is noisy, and the lowest of many would be luck.
 SMOOTHING = 3
+
+
+class Entry(NamedTuple):
+    name: str
+    stretches: int = STRETCHES
 
 
 class Run(NamedTuple):
@@ -37,43 +45,47 @@ class Run(NamedTuple):
         return next((seconds for seconds, loss in self.curve if loss <= target), math.inf)
 
 
-def in_turns(problem: helm.Problem, starts: dict[str, helm.Start], seed: int) -> dict[str, Run]:
-    """The optimizers take turns at each stretch, so that a machine whose speed drifts treats all alike."""
-    task = problem.task()
+def in_turns(problem: helm.Problem, starts: dict[Entry, helm.Start], seed: int) -> dict[Entry, Run]:
+    """The runs take turns at each stretch, so that a machine whose speed drifts treats all alike."""
+    task, steps = problem.task(), problem.steps // STRETCHES
     trainings = {
-        name: start(task, task.make_module(stream(seed, "module")), problem.steps, seed)
-        for name, start in starts.items()
+        entry: start(task, task.make_module(stream(seed, "module")), steps * entry.stretches, seed)
+        for entry, start in starts.items()
     }
-    seconds, losses, curves = dict.fromkeys(starts, 0.0), {name: [] for name in starts}, {name: [] for name in starts}  # type: ignore[var-annotated]
-    for _ in range(STRETCHES):
-        for name, training in trainings.items():
+    seconds, losses, curves = dict.fromkeys(starts, 0.0), defaultdict(list), defaultdict(list)
+    for stretch in range(STRETCHES):
+        for entry in (entry for entry in starts if stretch < entry.stretches):
             began = time.thread_time()
-            losses[name].append(statistics.fmean(training.advance(problem.steps // STRETCHES)))
-            seconds[name] += time.thread_time() - began
-            curves[name].append((seconds[name], statistics.fmean(losses[name][-SMOOTHING:])))
-    return {name: Run(curves[name], training.final_losses(20)["valid_loss"]) for name, training in trainings.items()}
+            losses[entry].append(statistics.fmean(trainings[entry].advance(steps)))
+            seconds[entry] += time.thread_time() - began
+            curves[entry].append((seconds[entry], statistics.fmean(losses[entry][-SMOOTHING:])))
+    return {entry: Run(curves[entry], each.final_losses(20)["valid_loss"]) for entry, each in trainings.items()}
 
 
-def race(problem: helm.Problem, rates: dict[str, float]) -> dict[str, float]:
-    """Prints medians over the seeds, and returns the speed-ups."""
-    starts = {name: helm.peer(name, lr) for name, lr in (rates | {"kfac": 0.1}).items()}
-    rounds, speed_ups = [in_turns(problem, starts, seed) for seed in helm.SEEDS], {}
-    for name in starts:
-        pairs = [(runs["adamw"], runs[name]) for runs in rounds]
-        by_seed = [adamw.arrival(adamw.lowest) / run.arrival(adamw.lowest) for adamw, run in pairs]
-        speed_ups[name] = statistics.median(by_seed)
-        figures = [(run.curve[-1][0] / adamw.curve[-1][0], run.lowest, run.valid_loss) for adamw, run in pairs]
-        cells = "a step {:.2f} | training loss {:.4g} | validation loss {:.4g}"
-        sooner = f"sooner {speed_ups[name]:.2f} ({', '.join(f'{each:.2f}' for each in by_seed)})"
-        print(
-            problem.label,
-            name,
-            sooner,
-            cells.format(*map(statistics.median, zip(*figures, strict=True))),
-            sep=" | ",
-            flush=True,
-        )
-    return speed_ups
+def figures(runs: dict[Entry, Run], name: str) -> dict[str, float]:
+    adamw, own = runs[Entry("adamw")], runs[Entry(name)]
+    soonest = min(run.arrival(adamw.lowest) for entry, run in runs.items() if entry.name == name)
+    return {
+        "sooner": adamw.arrival(adamw.lowest) / own.arrival(adamw.lowest),
+        "sooner, at its best length": adamw.arrival(adamw.lowest) / soonest,
+        "a step": own.curve[-1][0] / adamw.curve[-1][0],
+        "training loss": own.lowest,
+        "validation loss": own.valid_loss,
+    }
+
+
+def race(problem: helm.Problem, rates: dict[str, float]) -> dict[str, dict[str, float]]:
+    """Prints and returns each optimizer's medians over the seeds."""
+    rates = rates | {"kfac": 0.1}
+    entries = [*map(Entry, rates), *(Entry(name, length) for name in ("muon", "kfac") for length in SHORTER_RUNS)]
+    starts = {entry: helm.peer(entry.name, rates[entry.name]) for entry in entries}
+    rounds, medians = [in_turns(problem, starts, seed) for seed in helm.SEEDS], {}
+    for name in rates:
+        by_seed = [figures(runs, name) for runs in rounds]
+        medians[name] = {what: statistics.median(each[what] for each in by_seed) for what in by_seed[0]}
+        cells = (f"{what} {value:.4g}" for what, value in medians[name].items())
+        print(problem.label, name, *cells, sep=" | ", flush=True)
+    return medians
 
 
 def main() -> None:
@@ -90,9 +102,9 @@ def main() -> None:
         problem, peers = helm.problem(task), ("adamw", "muon")
         rates = arguments.rates or [helm.tuned(problem, name, 3, arguments.trials)[0] for name in peers]
         found.append(race(problem, dict(zip(peers, rates, strict=True))))
-    for name in ("kfac", "muon"):
-        own = [each[name] for each in found]
-        print(f"{name}: sooner on {sum(each > 1 for each in own)} of {len(own)}, median {statistics.median(own):.2f}")
+    for name, what in itertools.product(("kfac", "muon"), ("sooner", "sooner, at its best length")):
+        own = [each[name][what] for each in found]
+        print(f"{name}, {what}: on {sum(each > 1 for each in own)} of {len(own)}, median {statistics.median(own):.2f}")
 
 
 if __name__ == "__main__":
