@@ -34,7 +34,12 @@ def make(params, lr, fault):
 
 def start(line, folder):
     command = [sys.executable, "-m", "torchlopt.experiments", *line.split(), "--out", "out"]
-    return subprocess.Popen(command, cwd=folder, start_new_session=True, stderr=subprocess.PIPE, text=True)
+    # A shell's background jobs ignore Ctrl-C, and their children would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(command, cwd=folder, start_new_session=True, stderr=subprocess.PIPE, text=True)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def files(folder):
