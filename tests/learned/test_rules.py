@@ -221,7 +221,7 @@ def test_a_module_is_split_into_groups_by_layout_and_a_tied_weight_counts_once()
 def test_the_plain_path_gives_the_same_in_pieces(monkeypatch):
     transform, param = FUSED_RULES[1].opt_fn(theta_of(FUSED_RULES[1])), randn(5, 9, 2)
     whole = run(transform, param, [param.sin()])
-    monkeypatch.setattr(layers, "_ELEMENTS_AT_ONCE", 25)
+    monkeypatch.setattr(layers, "_ELEMENTS_IN_CACHE", 25)
     torch.testing.assert_close(run(transform, param, [param.sin()]), whole, rtol=0, atol=1e-15)
 
 

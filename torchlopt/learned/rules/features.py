@@ -114,7 +114,7 @@ class Features:
 def ema(average: Tensor, value: Tensor, decays: Tensor) -> Tensor:
     """Step moving averages that lie along the first axis, each with its own decay."""
     decays = decays.reshape(-1, *(1,) * (average.ndim - 1))
-    return decays * average + (1 - decays) * value
+    return torch.addcmul((1 - decays) * value, decays, average)
 
 
 def constants(values: Sequence[float], like: Tensor) -> Tensor:

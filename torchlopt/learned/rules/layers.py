@@ -21,6 +21,8 @@ MAX_HIDDEN_SIZE = 1024
 MAX_HIDDEN_LAYERS = 16
 # The inputs and activations of a whole embedding would take hundreds of times its size.
 _ELEMENTS_AT_ONCE = 2**20
+# A CPU is faster on pieces that stay in its cache. The compiler would unroll the loop over them.
+_ELEMENTS_IN_CACHE = 2**15
 
 
 class NetworkShape(NamedTuple):
@@ -82,9 +84,10 @@ def unpack(packed: Tensor, sizes: Sequence[int]) -> list[Layer]:
 
 def run_at_each_element(layers: Sequence[Layer], inputs: Sequence[Tensor], shape: torch.Size) -> Tensor:
     """Run an MLP on inputs that broadcast to (width, *shape), and return (outputs, *shape)."""
-    if shape.numel() > _ELEMENTS_AT_ONCE:
+    most = _ELEMENTS_IN_CACHE if inputs[0].is_cpu and not torch.compiler.is_compiling() else _ELEMENTS_AT_ONCE
+    if shape.numel() > most:
         axis = shape.index(max(shape))
-        length = max(1, _ELEMENTS_AT_ONCE * shape[axis] // shape.numel())
+        length = max(1, most * shape[axis] // shape.numel())
         pieces = zip(*(block.expand(-1, *shape).split(length, axis + 1) for block in inputs), strict=True)
         return torch.cat([_run(layers, piece, piece[0].shape[1:]) for piece in pieces], axis + 1)
     return _run(layers, inputs, shape)
@@ -93,7 +96,7 @@ def run_at_each_element(layers: Sequence[Layer], inputs: Sequence[Tensor], shape
 def _run(layers: Sequence[Layer], inputs: Sequence[Tensor], shape: torch.Size) -> Tensor:
     x = torch.cat([block.expand(-1, *shape) for block in inputs]).reshape(-1, shape.numel())
     for number, (matrix, bias) in enumerate(layers):
-        x = torch.addmm(bias.unsqueeze(1), matrix.T, x.relu() if number else x)
+        x = torch.addmm(bias.unsqueeze(1), matrix.T, x.relu_() if number else x)
     return x.view(-1, *shape)
 
 
