@@ -26,7 +26,7 @@ from torchlopt.learned.kernels import dispatch
 
 IS_TOY = not torch.cuda.is_available()
 DEVICE = torch.device("cpu" if IS_TOY else "cuda")
-_LAST_PERIODS: dict[str, Any] = {"curvature_update_period": 10, "inverse_update_period": 40}
+_PERIODS: dict[str, Any] = {"curvature_update_period": 10, "inverse_update_period": 40}
 
 
 def report(what: str, result: str, target: str = "", met: bool | None = None) -> None:
@@ -213,13 +213,13 @@ def training_step() -> None:
 
 
 def kfac() -> None:
-    """Whole training steps under bf16 autocast, at the periods that the defaults have from step 200 on."""
+    """Whole training steps under bf16 autocast, measuring four times as often as the defaults do from step 240 on."""
     for name, tensor in {"GPT-2": _tokens, "ResNet-50": _images}.items():
         models = [model_of(name) for _ in range(2)]
-        batch, ours = tensor(models[0]), torchlopt.KFAC(models[0], 0.01, **_LAST_PERIODS)
+        batch, ours = tensor(models[0]), torchlopt.KFAC(models[0], 0.01, **_PERIODS)
         adamw = torch.optim.AdamW(models[1].parameters(), 1e-4, fused=True)
         timed = {"K-FAC": _training_step(models[0], ours, batch), "AdamW": _training_step(models[1], adamw, batch)}
-        seconds = median_seconds(timed, calls=_LAST_PERIODS["inverse_update_period"], turns=2)
+        seconds = median_seconds(timed, calls=_PERIODS["inverse_update_period"], turns=2)
         print("NOTE", name, {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
         report_ratio(
             f"{name}: a training step with K-FAC over one with AdamW", seconds["K-FAC"] / seconds["AdamW"], 1.25
