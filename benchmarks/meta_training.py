@@ -32,12 +32,14 @@ def seconds(function: Callable[[], object]) -> float:
 
 
 def our_window(
-    task: tasks.Task, estimator: str = "TruncatedPES", pairs: int = PAIRS, steps: int = WINDOW
+    task: tasks.Task, estimator: str = "TruncatedPES", pairs: int = PAIRS, steps: int = WINDOW, compile: bool = False
 ) -> Callable[[], None]:
     """A function that takes the next outer step, resets and the outer optimizer included."""
     family, key = tasks.single_task_to_family(task), torch.Generator().manual_seed(0)
     lengths = meta.NeverEndingTruncationSchedule() if estimator == "FullES" else meta.ConstantTruncationSchedule(1000)
-    step = meta.VectorizedLOptTruncatedStep(family, RULE, lengths, pairs, random_initial_iteration_offset=1000)
+    step = meta.VectorizedLOptTruncatedStep(
+        family, RULE, lengths, pairs, random_initial_iteration_offset=1000, compile=compile
+    )
     built = getattr(meta, estimator)(step, meta.ConstantTruncationSchedule(steps) if estimator == "FullES" else steps)
     learner = meta.SingleMachineGradientLearner(RULE, [built], torchlopt.adam(3e-4))
     state = [learner.init(key)]

@@ -8,12 +8,16 @@ import torch
 from torch import Generator
 
 
+def seed_of(*labels: int | str) -> int:
+    """The seed of `stream(*labels)`."""
+    return int.from_bytes(hashlib.blake2b(repr(labels).encode(), digest_size=7).digest(), "little")
+
+
 def stream(*labels: int | str, device: torch.device | str = "cpu") -> Generator:
     """The generator that these labels, such as (seed, iteration, purpose), always give."""
-    digest = hashlib.blake2b(repr(labels).encode(), digest_size=7).digest()
     # Meta tensors hold no values, and have no generator of their own.
     device = "cpu" if torch.device(device).type == "meta" else device
-    return Generator(device).manual_seed(int.from_bytes(digest, "little"))
+    return Generator(device).manual_seed(seed_of(*labels))
 
 
 def draw_seed(key: Generator) -> int:

@@ -1,7 +1,7 @@
 """Recording a function of tensors once, and replaying its operations without the Python around them.
 
 On the small problems of meta-training, `vmap`, autograd and `nn.Module` cost more than the arithmetic.
-A recording is a flat list of ATen calls. It needs no compiler, and takes a fraction of a second to make.
+A recording is a flat list of ATen calls. It needs no compiler, though Inductor can fuse it.
 """
 
 import pickle
@@ -14,21 +14,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlopt._tree import Tree, tree_flatten
+from torchlopt import _traces
+from torchlopt._random import GlobalDraws
+from torchlopt._tree import Tree, TreeSpec, tree_flatten
 
 _MAX_RECORDINGS = 8
 
 
-class _NotReplayableError(Exception):
+class NotReplayableError(Exception):
     """The message says why."""
 
 
-class Replayed:
-    """`function`, replayed where that is known to be the same, and called where it is not.
+class Recording:
+    """The operations of `function(*leaves)`, for arguments of the same shapes, strides and dtypes.
 
-    It must take and return pytrees of tensors, and leave its arguments as they are. The results have
-    no autograd graph. It may draw from the global generators, and a replay then draws afresh.
+    The function must return a pytree of tensors, and leave its arguments as they are. The results have no
+    autograd graph. It may draw from the global generators, and a replay then draws afresh.
+
+    Args:
+        compiled: Fuse the operations with Inductor, which changes their rounding.
+        is_vetted: The function is known not to read Python's state, so one trace is enough.
+
+    Attributes:
+        draws: Whether it draws random numbers.
+        host_operation: On a device, the first operation that a CUDA graph could not hold, if any.
     """
+
+    def __init__(
+        self, function: Callable[..., Tree], leaves: list[Any], compiled: bool = False, is_vetted: bool = False
+    ) -> None:
+        trace, self._spec = _trace(function, leaves, is_vetted)
+        _traces.simplify(trace)
+        self.draws, self.host_operation = _traces.draws(trace), _traces.host_operation(trace)
+        self.flat: Callable[..., list[Any]] = _traces.compiled(trace, leaves) if compiled else trace.forward
+
+    def __call__(self, *leaves: Any) -> Tree:
+        return self._spec.unflatten(self.flat(*leaves))
+
+
+def warn_of_python(name: str, cause: str) -> None:
+    """Say that `name` is not replayed, and why."""
+    warnings.warn(
+        f"Cannot replay {name}, so it runs as Python, which gives the same result more slowly. "
+        f"The cause: {cause}. replay=False (episodes.replay=false) skips the attempt and this warning.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+class Replayed:
+    """`function` of pytrees, with a `Recording` for each form of its arguments that can have one."""
 
     # Defaults for objects that were pickled without them.
     _name, _has_warned = "a function", False
@@ -51,8 +86,8 @@ class Replayed:
                 self._warn(f"its arguments have had more than {_MAX_RECORDINGS} different shapes")
                 return None
             try:
-                recording = _record(lambda *xs: self.function(*spec.unflatten(xs)), leaves)
-            except _NotReplayableError as cause:
+                recording = Recording(lambda *xs: self.function(*spec.unflatten(xs)), leaves)
+            except NotReplayableError as cause:
                 recording = None
                 self._warn(str(cause))
             self._recordings[signature] = recording
@@ -61,15 +96,10 @@ class Replayed:
     def _warn(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"Cannot replay {self._name}, so it runs as Python, which gives the same result more slowly. "
-                f"The cause: {cause}. replay=False (episodes.replay=false) skips the attempt and this warning.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            warn_of_python(self._name, cause)
 
 
-def _record(function: Callable[..., Tree], leaves: list[Any]) -> Callable[..., Tree]:
+def _trace(function: Callable[..., Tree], leaves: list[Any], is_vetted: bool) -> tuple[torch.fx.GraphModule, TreeSpec]:
     """Trace twice. A function that reads Python's own state, such as a counter, shows it by differing."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -84,22 +114,24 @@ def _record(function: Callable[..., Tree], leaves: list[Any]) -> Callable[..., T
     examples = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     before = _python_randomness()
     try:
-        with torch.random.fork_rng([]), warnings.catch_warnings():
+        with GlobalDraws(_device_of(leaves)).repeated(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            first, second = (make_fx(flat)(*examples) for _ in range(2))
+            first = make_fx(flat)(*examples)
+            second = first if is_vetted else make_fx(flat)(*examples)
     except Exception as error:
         # Whatever cannot be traced runs eagerly, and a real fault is raised there.
         first_line = str(error).partition("\n")[0][:200]
-        raise _NotReplayableError(f"tracing it raised {type(error).__name__}: {first_line}") from None
+        raise NotReplayableError(f"tracing it raised {type(error).__name__}: {first_line}") from None
     if before != _python_randomness():
-        raise _NotReplayableError("it draws from Python's or NumPy's random numbers")
+        raise NotReplayableError("it draws from Python's or NumPy's random numbers")
     if first.code != second.code or not _same_constants(first, second):
-        raise _NotReplayableError("two traces of it differ, or it holds a generator or a tensor that is not dense")
-    _join_views(first.graph)
-    first.graph.eliminate_dead_code(lambda node: node.is_impure())
-    first.recompile()
-    forward, spec = first.forward, specs[0]
-    return lambda *arguments: spec.unflatten(forward(*arguments))
+        raise NotReplayableError("two traces of it differ, or it holds a generator or a tensor that is not dense")
+    return first, specs[0]
+
+
+def _device_of(leaves: list[Any]) -> torch.device:
+    devices = (leaf.device for leaf in leaves if isinstance(leaf, Tensor) and not (leaf.is_cpu or leaf.is_meta))
+    return next(devices, torch.device("cpu"))
 
 
 def _python_randomness() -> bytes:
@@ -111,24 +143,8 @@ def _same_constants(first: torch.fx.GraphModule, second: torch.fx.GraphModule) -
     for node in first.graph.nodes:
         if node.op == "get_attr":
             a, b = getattr(first, node.target), getattr(second, node.target)
-            if not isinstance(a, Tensor) or a.is_meta or a.layout != torch.strided or not torch.equal(a, b):
+            if not isinstance(a, Tensor) or a.layout != torch.strided:
+                return False
+            if a is not b and (a.is_meta or not torch.equal(a, b)):
                 return False
     return True
-
-
-def _join_views(graph: torch.fx.Graph) -> None:
-    """`vmap` and autograd leave chains of reshapes, each a call. Drop those that another one overrides."""
-    if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes):
-        # Such an operation changes a tensor's shape, so a view and its source are no longer interchangeable.
-        return
-    aten = torch.ops.aten
-    reshapes = (aten.view.default, aten._unsafe_view.default)
-    for node in list(graph.nodes):
-        if node.target not in (*reshapes, aten.expand.default, aten.detach.default):
-            continue
-        source = node.args[0]
-        if node.target in reshapes and source.target in reshapes and source.args[0].meta["val"].is_contiguous():
-            source = source.args[0]
-            node.update_arg(0, source)
-        if "val" in source.meta and source.meta["val"].shape == node.meta["val"].shape:
-            node.replace_all_uses_with(source)

@@ -1,6 +1,6 @@
 """The frame of every built-in rule: state for each tensor, state for the model, and a count of steps."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -68,7 +68,7 @@ class TensorwiseRule(DeclaredRule):
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
         return [self._step(cast(theta, leaf.param), leaf, run.steps_taken) for leaf in leaves], run.state
 
-    def _fused_step(self, theta: Theta, **options: Any) -> Callable[..., Tree] | None:
+    def _fused_step(self, theta: Theta, **options: Any) -> InPlaceStep | None:
         """The step on a compiled kernel, if the rule has one. The options are `InPlaceStep`'s."""
         return InPlaceStep(self, theta, **options) if self._has_kernels else None
 

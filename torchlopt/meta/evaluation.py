@@ -10,7 +10,8 @@ from torchlopt.meta.estimators.base import StepLog
 from torchlopt.meta.records import OuterState
 from torchlopt.meta.unroll.lopt_step import VectorizedLOptTruncatedStep
 from torchlopt.meta.unroll.schedules import ConstantTruncationSchedule
-from torchlopt.meta.unroll.slots import copied, repeated
+from torchlopt.meta.unroll.slots import repeated
+from torchlopt.meta.unroll.truncated_step import Unroll, finished
 from torchlopt.tasks.base import TaskFamily
 
 
@@ -30,9 +31,9 @@ def evaluate(
         task_family, rule, ConstantTruncationSchedule(num_steps), num_tasks, meta_loss_split
     )
     seed, log = draw_seed(key), StepLog(num_steps)
-    state = copied(repeated(step.init_step_state(theta, None, stream(seed)), 1))
-    advance = step._partner_step(repeated(repeated(theta, num_tasks), 1), OuterState(0))
-    for k in range(num_steps):
-        state, out = advance(state, stream(seed, k), None)
-        log.write(k, out)
+    state, thetas = (
+        repeated(step.init_step_state(theta, None, stream(seed)), 1),
+        repeated(repeated(theta, num_tasks), 1),
+    )
+    finished(step._unroll(Unroll(thetas, seed, num_steps, OuterState(0), log.write), state))
     return log.steps.loss[:, 0]

@@ -11,7 +11,7 @@ from torchlopt._tree import Tree
 from torchlopt.meta.estimators.base import GradientEstimator
 from torchlopt.meta.learner import GradientLearner, MetaInitializer
 from torchlopt.meta.records import Metrics, SingleMachineState
-from torchlopt.meta.worker import check_estimators, combine, moved, run_estimator
+from torchlopt.meta.worker import check_estimators, combine, moved, run_estimators
 from torchlopt.transform.base import Transform
 
 
@@ -63,9 +63,9 @@ class SingleMachineGradientLearner:
         check_estimators(self.gradient_estimators, state.gradient_estimator_states)
         seed, weights = _seed_of(key), self.gradient_learner.get_state_for_worker(state.gradient_learner_state)
         reports, states = {}, list(state.gradient_estimator_states)
-        for index in self._own_indices():
-            estimator = self.gradient_estimators[index]
-            reports[index], states[index] = run_estimator(weights, estimator, index, states[index], seed, with_metrics)
+        own = {index: self.gradient_estimators[index] for index in self._own_indices()}
+        for index, result in zip(own, run_estimators(weights, own, states, seed, with_metrics), strict=True):
+            reports[index], states[index] = result
         out = combine(self._from_all_ranks(reports), states, weights, seed)
         learner_state, metrics = self.gradient_learner.update(state.gradient_learner_state, [out.to_put], with_metrics)
         return SingleMachineState(learner_state, states), out.to_put.mean_loss, out.metrics | metrics

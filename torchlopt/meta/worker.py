@@ -1,7 +1,7 @@
 """Running a list of estimators once, and averaging what they give."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Generator
 
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_map
-from torchlopt.meta.estimators.base import GradientEstimator
+from torchlopt.meta.estimators.base import GradientEstimator, SlotEstimator
 from torchlopt.meta.metrics import merge_metrics, norm_and_mean_abs, prefixed
 from torchlopt.meta.records import (
     AggregatedGradient,
@@ -19,7 +19,9 @@ from torchlopt.meta.records import (
     WorkerComputeOut,
     WorkerWeights,
 )
+from torchlopt.meta.streams import run_together
 from torchlopt.meta.unroll.slots import device_of
+from torchlopt.meta.unroll.truncated_step import Work
 
 
 class Report(NamedTuple):
@@ -58,12 +60,8 @@ def gradient_worker_compute(
     if device is not None:
         worker_weights = worker_weights._replace(theta=moved(worker_weights.theta, device))
     seed = draw_seed(key)
-    results = [
-        run_estimator(
-            worker_weights, estimator, index, state, seed, with_metrics, clip_nan_loss_to_value, extra_metrics
-        )
-        for index, (estimator, state) in enumerate(zip(gradient_estimators, unroll_states, strict=True))
-    ]
+    options = with_metrics, clip_nan_loss_to_value, extra_metrics
+    results = run_estimators(worker_weights, dict(enumerate(gradient_estimators)), unroll_states, seed, *options)
     return combine([report for report, _ in results], [state for _, state in results], worker_weights, seed)
 
 
@@ -76,20 +74,41 @@ def check_estimators(estimators: Sequence[GradientEstimator], states: Sequence[A
         )
 
 
-def run_estimator(
+def run_estimators(
+    weights: WorkerWeights,
+    estimators: Mapping[int, GradientEstimator],
+    states: Sequence[GradientEstimatorState],
+    seed: int,
+    with_metrics: bool,
+    clip_nan_loss_to_value: float | None = 20.0,
+    extra_metrics: bool = True,
+) -> list[tuple[Report, GradientEstimatorState]]:
+    """Run the estimators that have these indices in the whole list. Which rank runs one changes nothing."""
+    options = seed, with_metrics, clip_nan_loss_to_value, extra_metrics
+    works = [_run(weights, estimator, index, states[index], *options) for index, estimator in estimators.items()]
+    owners = [getattr(estimator, "truncated_step", None) for estimator in estimators.values()]
+    return run_together(works, owners, device_of(weights.theta))
+
+
+def _run(
     weights: WorkerWeights,
     estimator: GradientEstimator,
     index: int,
     state: GradientEstimatorState,
     seed: int,
     with_metrics: bool,
-    clip_nan_loss_to_value: float | None = 20.0,
-    extra_metrics: bool = True,
-) -> tuple[Report, GradientEstimatorState]:
-    """Run the estimator that has `index` in the whole list. Which rank runs it changes nothing."""
+    clip_nan_loss_to_value: float | None,
+    extra_metrics: bool,
+) -> Work[tuple[Report, GradientEstimatorState]]:
     labels = seed, int(weights.outer_state.outer_iteration), index
-    start = time.perf_counter()
-    out, own_metrics = estimator.compute_gradient_estimate(weights, stream(*labels), state, with_summary=with_metrics)
+    start, key, compute = time.perf_counter(), stream(*labels), estimator.compute_gradient_estimate
+    if (
+        isinstance(estimator, SlotEstimator)
+        and getattr(compute, "__func__", None) is SlotEstimator.compute_gradient_estimate
+    ):
+        out, own_metrics = yield from estimator._estimate(weights, draw_seed(key), state, with_metrics, None)
+    else:
+        out, own_metrics = compute(weights, key, state, with_summary=with_metrics)
     launched = time.perf_counter()
     norm, mean_abs = norm_and_mean_abs(out.grad)
     usable = out.weight > 0 and bool(mean_abs.isfinite())

@@ -57,6 +57,10 @@ class Task(_Named):
         """Turn a loss into the meta-loss. The gradient, and the loss that a rule reads, stay raw."""
         return loss
 
+    def _init_episode(self, key: Generator) -> tuple[Tree, Tree]:
+        """`init_with_state`, less any state that all episodes share and the losses can do without."""
+        return self.init_with_state(key)
+
     def _missing(self, signature: str) -> TypeError:
         return TypeError(f"{type(self).__name__} does not define {signature}. Add that method.")
 

@@ -77,6 +77,10 @@ class Kernel(ABC):
     def __init__(self, binding: Binding, params: list[Tensor], grads: list[Tensor]) -> None:
         self.binding = binding
 
+    def reload_theta(self) -> None:
+        """Follow `binding.theta`, which has been overwritten. With particle axes, all that a step reads stays put."""
+        raise TypeError(f"{type(self).__name__} steps no particles, and keeps the weights that it was bound with.")
+
     @abstractmethod
     def phases(self, params: list[Tensor], grads: list[Tensor], loss: Tensor | None) -> Phases:
         """Take one step, and add it to the count. Each gradient has its parameter's strides.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-_INTERFACE_VERSION = 4
+_INTERFACE_VERSION = 5
 
 
 def instruction_sets() -> list[str]:

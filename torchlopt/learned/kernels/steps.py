@@ -92,6 +92,27 @@ class InPlaceStep:
         **extra: Any,
     ) -> Tree:
         check_needs(self._rule, loss=loss)
+        if (found := self.bind(grads, state, params, lr, weight_decay, guard)) is None:
+            return NotImplemented
+        (bound, state), (params, spec) = found, flatten_quickly(params)
+        pairs = [pair for pair in zip(params, spec.flatten_up_to(grads), strict=True) if pair[0].numel()]
+        params, grads = map(list, zip(*pairs, strict=True))
+        with no_autocast(params[0].device):
+            bound.step(params, grads, None if loss is None else torch.as_tensor(loss))
+        # The caller may have differentiated through this state.
+        torch.autograd.graph.increment_version(bound.state_tensors())
+        return state
+
+    def bind(
+        self,
+        grads: Tree,
+        state: Tree,
+        params: Tree,
+        lr: Tree = None,
+        weight_decay: Tree = None,
+        guard: Guard | None = None,
+    ) -> tuple[BoundKernel, Tree] | None:
+        """The kernel for the tensors that have elements, and the state that it steps in place."""
         params, spec = flatten_quickly(params)
         tensors = [dict(entries) for entries in spec.flatten_up_to(state["tensors"])]
         lrs = [1.0] * len(params) if lr is None else spec.flatten_up_to(lr)
@@ -100,18 +121,15 @@ class InPlaceStep:
             row for row in zip(params, spec.flatten_up_to(grads), tensors, lrs, decays, strict=True) if row[0].numel()
         ]
         if not rows:
-            return NotImplemented
+            return None
         params, grads, states, lrs, decays = map(list, zip(*rows, strict=True))
         with no_autocast(params[0].device):
             bound = self._bound(params, grads, states, state, guard)
-            if bound is None:
-                return NotImplemented
-            binding = bound.binding
-            binding.step_sizes.update([{"lr": a, "weight_decay": b} for a, b in zip(lrs, decays, strict=True)])
-            bound.step(params, grads, None if loss is None else torch.as_tensor(loss))
-        # The caller may have differentiated through this state.
-        torch.autograd.graph.increment_version(bound.state_tensors())
-        return {"count": binding.count, "model": dict(binding.model), "tensors": spec.unflatten(tensors)}
+        if bound is None:
+            return None
+        binding = bound.binding
+        binding.step_sizes.update([{"lr": a, "weight_decay": b} for a, b in zip(lrs, decays, strict=True)])
+        return bound, {"count": binding.count, "model": dict(binding.model), "tensors": spec.unflatten(tensors)}
 
     def _bound(
         self, params: list[Tensor], grads: list[Tensor], states: list[Entries], state: Tree, guard: Guard | None

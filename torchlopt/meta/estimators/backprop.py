@@ -11,11 +11,11 @@ import torch
 from torch import Generator, Tensor
 
 from torchlopt._checks import check_count
-from torchlopt._random import draw_seed, stream
+from torchlopt._random import stream
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_map
-from torchlopt.meta.estimators.base import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
+from torchlopt.meta.estimators.base import Estimating, SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
 from torchlopt.meta.estimators.full_es import WholeEpisodeEstimator
-from torchlopt.meta.records import GradientEstimatorOut, Metrics, TruncatedUnrollOut, WorkerWeights
+from torchlopt.meta.records import TruncatedUnrollOut, WorkerWeights
 from torchlopt.meta.unroll.schedules import TruncationSchedule
 from torchlopt.meta.unroll.slots import copied, repeated, scaled, select, without_frozen
 from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
@@ -58,7 +58,7 @@ class _Unroll:
                 cotangents = self._backward(objective, start, end, cotangents, grads)
             final = copied(end) if final is None else final
             for k, out in zip(segment, segment_outs, strict=True):
-                log.write(k, out)
+                log.write(k, repeated(out, 1))
         losses, masks = counted(tree_index(log.steps, slice(self._first_scored, None)))
         slot_grads = without_frozen(tree_flatten(self._thetas)[1].unflatten(grads), self._weights.frozen)
         return SlotEstimates(slot_grads, losses.sum(0), masks.sum(0)), final, log.steps
@@ -131,22 +131,15 @@ class TruncatedGrad(SlotEstimator):
         """The data for one window, if the step does not draw its own."""
         return self.truncated_step.get_batch(self._length)
 
-    def compute_gradient_estimate(
-        self,
-        worker_weights: WorkerWeights,
-        key: Generator,
-        state: Tree,
-        with_summary: bool = False,
-        datas_list: Any = None,
-    ) -> tuple[GradientEstimatorOut, Metrics]:
-        """Run one window. `state` is not changed."""
-        seed, datas = draw_seed(key), self.get_datas() if datas_list is None else datas_list
-        unroll = _Unroll(self.truncated_step, worker_weights, lambda _: state, seed, datas)
+    def _estimate(self, weights: WorkerWeights, seed: int, state: Any, with_summary: bool, datas: Any) -> Estimating:
+        datas = self.get_datas() if datas is None else datas
+        unroll = _Unroll(self.truncated_step, weights, lambda _: state, seed, datas)
         estimates, end, outs = unroll.run(self._length, self._recompute_every)
         estimates = estimates._replace(grads=tree_map(lambda leaf: leaf / self._length, estimates.grads))
+        yield True
         estimate, metrics, diverged = self._average(estimates, self.truncated_step.num_tasks * self._length)
         if diverged is not None:
-            end = select(diverged, self.init_worker_state(worker_weights, stream(seed, "restart")), end)
+            end = select(diverged, self.init_worker_state(weights, stream(seed, "restart")), end)
         return estimate._replace(unroll_state=end, unroll_info=unroll_info(outs)), metrics
 
 
@@ -170,24 +163,17 @@ class FullGrad(WholeEpisodeEstimator):
         super().__init__(truncated_step, truncation_schedule, loss_type, ("avg", "last"))
         self._recompute_every = _check_recompute(recompute_every)
 
-    def compute_gradient_estimate(
-        self,
-        worker_weights: WorkerWeights,
-        key: Generator,
-        state: Any,
-        with_summary: bool = False,
-        datas_list: Any = None,
-    ) -> tuple[GradientEstimatorOut, Metrics]:
-        """Run one episode in each slot."""
-        seed, step = draw_seed(key), self.truncated_step
-        length = self._length(worker_weights, seed)
+    def _estimate(self, weights: WorkerWeights, seed: int, state: Any, with_summary: bool, datas: Any) -> Estimating:
+        step = self.truncated_step
+        length = self._length(weights, seed)
 
         def start(thetas: Tree) -> Tree:
-            return step._whole_episodes(thetas, worker_weights.outer_state, stream(seed), length)
+            return step._whole_episodes(thetas, weights.outer_state, stream(seed), length)
 
-        datas = step.get_batch(length) if datas_list is None else datas_list
-        unroll = _Unroll(step, worker_weights, start, seed, datas, length - 1 if self.loss_type == "last" else 0)
+        datas = step.get_batch(length) if datas is None else datas
+        unroll = _Unroll(step, weights, start, seed, datas, length - 1 if self.loss_type == "last" else 0)
         (grads, sums, counts), _, outs = unroll.run(length, self._recompute_every)
         estimates = SlotEstimates(scaled(grads, 1 / counts.to(sums.dtype)), sums / counts, torch.ones_like(counts))
+        yield True
         estimate, metrics, _ = self._average(estimates, step.num_tasks * length)
         return estimate._replace(unroll_info=unroll_info(outs)), metrics

@@ -1,11 +1,12 @@
 """`GradientEstimator`, and what the built-in estimators share."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Generator, Tensor
 
+from torchlopt._random import draw_seed
 from torchlopt._tree import Tree, tree_flatten, tree_leaves, tree_map
 from torchlopt.meta.records import (
     GradientEstimatorOut,
@@ -16,7 +17,9 @@ from torchlopt.meta.records import (
     WorkerWeights,
 )
 from torchlopt.meta.unroll.slots import along
-from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
+from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep, Work, finished
+
+Estimating: TypeAlias = Work[tuple[GradientEstimatorOut, Metrics]]
 
 
 class GradientEstimator(ABC):
@@ -73,6 +76,21 @@ class SlotEstimator(GradientEstimator):
             )
         self.truncated_step = truncated_step
 
+    def compute_gradient_estimate(
+        self,
+        worker_weights: WorkerWeights,
+        key: Generator,
+        state: GradientEstimatorState,
+        with_summary: bool = False,
+        datas_list: Any = None,
+    ) -> tuple[GradientEstimatorOut, Metrics]:
+        """Run one window, or one episode in each slot. `state` is not changed."""
+        return finished(self._estimate(worker_weights, draw_seed(key), state, with_summary, datas_list))
+
+    @abstractmethod
+    def _estimate(self, weights: WorkerWeights, seed: int, state: Any, with_summary: bool, datas: Any) -> Estimating:
+        """The same, as work that other estimators' can go between."""
+
     def _average(
         self, estimates: SlotEstimates, inner_steps: int
     ) -> tuple[GradientEstimatorOut, Metrics, Tensor | None]:
@@ -107,15 +125,15 @@ class StepLog:
         self._length = length
         self.steps: Any = None
 
-    def write(self, step: int, out: TruncatedUnrollOut) -> None:
-        """Store one step's result."""
-        leaves, spec = tree_flatten(out)
+    def write(self, first: int, outs: TruncatedUnrollOut) -> None:
+        """Store the results of the steps from `first` on, which lie along a first axis."""
+        leaves, spec = tree_flatten(outs)
         if self.steps is None:
-            self._buffers = [None if leaf is None else leaf.new_empty(self._length, *leaf.shape) for leaf in leaves]
+            self._buffers = [None if leaf is None else leaf.new_empty(self._length, *leaf.shape[1:]) for leaf in leaves]
             self.steps = spec.unflatten(self._buffers)
         for buffer, leaf in zip(self._buffers, leaves, strict=True):
             if buffer is not None:
-                buffer[step] = leaf.detach()
+                buffer[first : first + len(leaf)] = leaf.detach()
 
 
 def unroll_info(steps: TruncatedUnrollOut) -> UnrollInfo:

@@ -2,20 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from torchlopt._checks import check_count, check_positive
-from torchlopt._random import draw_seed, stream
+from torchlopt._random import stream
 from torchlopt._tree import Tree, tree_index, tree_stack
-from torchlopt.meta.estimators.base import SlotEstimates, SlotEstimator, counted
-from torchlopt.meta.records import GradientEstimatorOut, Metrics, WorkerWeights
+from torchlopt.meta.estimators.base import Estimating, SlotEstimates, SlotEstimator, counted
+from torchlopt.meta.records import TruncatedUnrollOut, WorkerWeights
 from torchlopt.meta.unroll.schedules import TruncationSchedule, overrides_next_state
 from torchlopt.meta.unroll.slots import antithetic, device_of, draw_noise, scaled
-from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
+from torchlopt.meta.unroll.truncated_step import Unroll, VectorizedTruncatedStep, Work
 
 
 class WholeEpisodeEstimator(SlotEstimator):
@@ -88,45 +88,40 @@ class FullES(WholeEpisodeEstimator):
         self._clip, self._sign_scalar = clip_loss_diff, sign_delta_loss_scalar
 
     @torch.no_grad()
-    def compute_gradient_estimate(
-        self,
-        worker_weights: WorkerWeights,
-        key: Generator,
-        state: Any,
-        with_summary: bool = False,
-        datas_list: Any = None,
-    ) -> tuple[GradientEstimatorOut, Metrics]:
-        """Run one pair of episodes in each slot."""
-        seed, theta, slots = draw_seed(key), worker_weights.theta, self.truncated_step.num_tasks
-        length = self._length(worker_weights, seed)
-        noise = draw_noise(
-            theta, worker_weights.frozen, self.std, slots, stream(seed, "noise", device=device_of(theta))
-        )
-        scores = self._scores(worker_weights, antithetic(theta, noise), seed, length, datas_list)
+    def _estimate(self, weights: WorkerWeights, seed: int, state: Any, with_summary: bool, datas: Any) -> Estimating:
+        theta, slots, length = weights.theta, self.truncated_step.num_tasks, self._length(weights, seed)
+        noise = draw_noise(theta, weights.frozen, self.std, slots, stream(seed, "noise", device=device_of(theta)))
+        scores = yield from self._scores(weights, antithetic(theta, noise), seed, length, datas)
         deltas = scores[0] - scores[1]
         if self._clip is not None:
             deltas = deltas.clamp(-self._clip, self._clip)
         if self._sign_scalar is not None:
             deltas = self._sign_scalar * deltas.sign()
         estimates = SlotEstimates(scaled(noise, deltas / (2 * self.std**2)), scores.mean(0), torch.ones_like(deltas))
+        yield True
         return self._average(estimates, 2 * slots * length)[:2]
 
-    def _scores(self, weights: WorkerWeights, thetas: Tree, seed: int, length: int, datas: Any) -> Tensor:
+    def _scores(self, weights: WorkerWeights, thetas: Tree, seed: int, length: int, datas: Any) -> Work[Tensor]:
         """Each particle's F, kept as a running value so that memory does not grow with the length."""
         step, outer_state = self.truncated_step, weights.outer_state
         partners = tree_stack(
             [step._whole_episodes(tree_index(thetas, i), outer_state, stream(seed), length) for i in (0, 1)]
         )
-        advance = step._partner_step(thetas, outer_state)
         score: Any = torch.tensor(math.inf) if self.loss_type == "min" else 0
         count: Any = 0
-        for k, data in enumerate(self._each_batch(length, datas)):
-            partners, out = advance(partners, stream(seed, k), data)
-            loss, mask = counted(out)
+
+        def record(_: int, outs: TruncatedUnrollOut) -> None:
+            nonlocal score, count
+            losses, masks = counted(outs._replace(mask=outs.mask.unsqueeze(1)))
             if self.loss_type == "avg":
-                score, count = score + loss, count + mask
-            else:
-                score = torch.where(mask, torch.minimum(loss, score) if self.loss_type == "min" else loss, score)
+                score, count = score + losses.sum(0), count + masks.sum(0)
+            elif self.loss_type == "min":
+                score = torch.minimum(torch.where(masks, losses, math.inf).amin(0), score)
+            elif self.loss_type == "last":
+                is_last = masks & (masks.cumsum(0) == masks.sum(0))
+                score = torch.where(masks.any(0), torch.where(is_last, losses, 0).sum(0), score)
+
+        partners = yield from step._unroll(Unroll(thetas, seed, length, outer_state, record, datas), partners)
         if self.loss_type != "last_recompute":
             return score / count if self.loss_type == "avg" else score
         batches, score = step.get_outer_batch(self._samples), 0
@@ -140,7 +135,3 @@ class FullES(WholeEpisodeEstimator):
                 ]
             )
         return score / self._samples
-
-    def _each_batch(self, length: int, datas: Any) -> Iterator[Any]:
-        for k in range(length):
-            yield tree_index(self.truncated_step.get_batch(1), 0) if datas is None else tree_index(datas, k)

@@ -16,12 +16,13 @@ import torch
 from torch import Generator, Tensor
 
 from torchlopt._checks import check_count, check_positive
+from torchlopt._cuda_graph import to_device
 from torchlopt._random import draw_seed, stream
 from torchlopt._tree import Tree, tree_index, tree_map, tree_stack
-from torchlopt.meta.estimators.base import SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
-from torchlopt.meta.records import GradientEstimatorOut, Metrics, TruncatedUnrollOut, WorkerWeights
+from torchlopt.meta.estimators.base import Estimating, SlotEstimates, SlotEstimator, StepLog, counted, unroll_info
+from torchlopt.meta.records import TruncatedUnrollOut, WorkerWeights
 from torchlopt.meta.unroll.slots import antithetic, copied, device_of, draw_noise, repeated, scaled, select
-from torchlopt.meta.unroll.truncated_step import VectorizedTruncatedStep
+from torchlopt.meta.unroll.truncated_step import Unroll, VectorizedTruncatedStep, Work
 
 
 class ESState(NamedTuple):
@@ -51,7 +52,7 @@ class _OnlineES(SlotEstimator):
     @abstractmethod
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
+    ) -> Work[tuple[ESState, TruncatedUnrollOut, list[_Stretch]]]:
         """Run the partners for one window."""
 
     def init_worker_state(self, worker_weights: WorkerWeights, key: Generator) -> ESState:
@@ -66,24 +67,20 @@ class _OnlineES(SlotEstimator):
         return self.truncated_step.get_batch(self._length)
 
     @torch.no_grad()
-    def compute_gradient_estimate(
-        self,
-        worker_weights: WorkerWeights,
-        key: Generator,
-        state: ESState,
-        with_summary: bool = False,
-        datas_list: Any = None,
-    ) -> tuple[GradientEstimatorOut, Metrics]:
-        """Run one window. `state` is not changed."""
-        seed, datas = draw_seed(key), self.get_datas() if datas_list is None else datas_list
-        state, outs, stretches = self._window(worker_weights, seed, state, datas)
+    def _estimate(
+        self, weights: WorkerWeights, seed: int, state: ESState, with_summary: bool, datas: Any
+    ) -> Estimating:
+        state, outs, stretches = yield from self._window(
+            weights, seed, state, self.get_datas() if datas is None else datas
+        )
         losses, masks = counted(outs._replace(mask=outs.mask.unsqueeze(1)))
         masks = masks.squeeze(1)
         deltas = losses[:, 0] - losses[:, 1]
         estimates = SlotEstimates(self._slot_gradients(deltas, masks, stretches), losses.sum((0, 1)), 2 * masks.sum(0))
+        yield True
         estimate, metrics, diverged = self._average(estimates, losses.numel())
         if diverged is not None:
-            fresh = self.init_worker_state(worker_weights, stream(seed, "restart"))
+            fresh = self.init_worker_state(weights, stream(seed, "restart"))
             partners = select(diverged, fresh.partners, state.partners, axis=1)
             state = ESState(partners, select(diverged, fresh.accumulator, state.accumulator))
         info = unroll_info(outs._replace(loss=outs.loss[:, 0]))
@@ -97,7 +94,7 @@ class _OnlineES(SlotEstimator):
         if self._sign_scalar is not None:
             deltas = masks * (self._sign_scalar * deltas.sum(0).sign())
         deltas = deltas / (2 * self.std**2 * self._length)
-        terms = [scaled(xi, (deltas * steps.to(deltas.device)).sum(0)) for xi, steps in stretches]
+        terms = [scaled(xi, (deltas * to_device(steps, deltas.device)).sum(0)) for xi, steps in stretches]
         return tree_map(lambda *leaves: sum(leaves), *terms)
 
     def _noise(self, weights: WorkerWeights, *labels: int | str) -> Tree:
@@ -105,14 +102,11 @@ class _OnlineES(SlotEstimator):
         return draw_noise(weights.theta, weights.frozen, self.std, self.truncated_step.num_tasks, key)
 
     def _unroll(
-        self, weights: WorkerWeights, noise: Tree, partners: Tree, seed: int, datas: Any
-    ) -> tuple[Tree, TruncatedUnrollOut]:
-        step = self.truncated_step._partner_step(antithetic(weights.theta, noise), weights.outer_state)
-        partners, log = copied(partners), StepLog(self._length)
-        for k in range(self._length):
-            partners, out = step(partners, stream(seed, k), tree_index(datas, k))
-            log.write(k, out)
-        return partners, log.steps
+        self, weights: WorkerWeights, noise: Tree, partners: Tree, seed: int, datas: Any, renew: Any = None
+    ) -> Work[tuple[Tree, TruncatedUnrollOut]]:
+        thetas, log = antithetic(weights.theta, noise), StepLog(self._length)
+        unroll = Unroll(thetas, seed, self._length, weights.outer_state, log.write, datas, renew)
+        return (yield from self.truncated_step._unroll(unroll, partners)), log.steps
 
 
 class TruncatedES(_OnlineES):
@@ -139,9 +133,9 @@ class TruncatedES(_OnlineES):
 
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
+    ) -> Work[tuple[ESState, TruncatedUnrollOut, list[_Stretch]]]:
         noise = self._noise(weights, seed)
-        partners, outs = self._unroll(weights, noise, state.partners, seed, datas)
+        partners, outs = yield from self._unroll(weights, noise, state.partners, seed, datas)
         return state._replace(partners=repeated(tree_index(partners, 0), 2)), outs, [_Stretch(noise, torch.ones(1, 1))]
 
 
@@ -171,9 +165,9 @@ class TruncatedPES(_PersistentES):
 
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
+    ) -> Work[tuple[ESState, TruncatedUnrollOut, list[_Stretch]]]:
         noise = self._noise(weights, seed)
-        partners, outs = self._unroll(weights, noise, state.partners, seed, datas)
+        partners, outs = yield from self._unroll(weights, noise, state.partners, seed, datas)
         is_done = outs.is_done.long()
         # An episode's last step still belongs to it, and so still owes to the old accumulator.
         in_first_episode = is_done.cumsum(0) == is_done
@@ -209,23 +203,22 @@ class ESSingle(_PersistentES):
 
     def _window(
         self, weights: WorkerWeights, seed: int, state: ESState, datas: Any
-    ) -> tuple[ESState, TruncatedUnrollOut, list[_Stretch]]:
-        partners, noise, log = copied(state.partners), state.accumulator, StepLog(self._length)
-        # Numbers each slot's episodes within this window. The n-th of all slots share one draw of noise.
-        numbers = torch.zeros(self._length + 1, self.truncated_step.num_tasks, dtype=torch.int64)
-        noises, step = [noise], None
-        for k in range(self._length):
-            step = step or self.truncated_step._partner_step(antithetic(weights.theta, noise), weights.outer_state)
-            partners, out = step(partners, stream(seed, k), tree_index(datas, k))
-            log.write(k, out)
-            is_done = out.is_done.to("cpu", torch.bool)
-            numbers[k + 1] = numbers[k] + is_done
-            for number in numbers[k + 1][is_done].unique().tolist():
+    ) -> Work[tuple[ESState, TruncatedUnrollOut, list[_Stretch]]]:
+        # Each slot's episodes are numbered within this window. The n-th of all slots share one draw of noise.
+        noise, noises = state.accumulator, [state.accumulator]
+        ended = torch.zeros(self.truncated_step.num_tasks, dtype=torch.int64)
+
+        def renew(is_done: Tensor) -> Tree:
+            nonlocal noise
+            for number in ended.add_(is_done)[is_done].unique().tolist():
                 if number == len(noises):
                     noises.append(self._noise(weights, seed, number))
-                noise, step = select(is_done & (numbers[k + 1] == number), noises[number], noise), None
-        stretches = [_Stretch(xi, numbers[:-1] == number) for number, xi in enumerate(noises)]
-        return ESState(partners, noise), log.steps, stretches
+                noise = select(is_done & (ended == number), noises[number], noise)
+            return antithetic(weights.theta, noise)
+
+        partners, outs = yield from self._unroll(weights, noise, state.partners, seed, datas, renew)
+        numbers = outs.is_done.long().cumsum(0) - outs.is_done.long()
+        return ESState(partners, noise), outs, [_Stretch(xi, numbers == number) for number, xi in enumerate(noises)]
 
 
 NoiseReuseES = ESSingle

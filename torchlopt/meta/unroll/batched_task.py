@@ -1,7 +1,9 @@
 """A family's losses and gradients for all particles at once."""
 
+import math
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,8 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchlopt._random import drawing_from, stream
 from torchlopt._replay import Replayed
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_stack
+from torchlopt.meta.unroll.attention import FusedAttention
 from torchlopt.meta.unroll.slots import device_of
 from torchlopt.tasks.base import TaskFamily
+
+# On a CPU, Inductor's own code for attention is the faster one below about this many keys.
+_SHORTEST_FUSED = 128
 
 
 class Scores(NamedTuple):
@@ -31,14 +37,41 @@ class BatchedTask:
     Partners see the same random draws, and slots see different ones.
     """
 
-    def __init__(self, family: TaskFamily, aux_key: str | None, replay: bool) -> None:
-        self._family, self._aux_key = family, aux_key
+    # A default for objects that were pickled without it.
+    _autocast = None
+
+    def __init__(
+        self, family: TaskFamily, aux_key: str | None, replay: bool, autocast: torch.dtype | None = None
+    ) -> None:
+        self._family, self._aux_key, self._autocast = family, aux_key, autocast
         self._can_batch: bool | None = None
         self._replays = {
-            name: Replayed(partial(getattr(self, name), seed=0), f"the task {family.name}")
-            for name in ("_scores", "_gradients")
+            name: Replayed(partial(getattr(self, name), seed=0), self.name) for name in ("_scores", "_gradients")
         }
         self._replay = replay
+
+    @property
+    def name(self) -> str:
+        """For warnings."""
+        return f"the task {self._family.name}"
+
+    @property
+    def replays(self) -> bool:
+        """Whether it may be recorded."""
+        return self._replay
+
+    def can_batch(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any) -> bool:
+        """Whether `vmap` takes the task. The first call finds out, and warns if not."""
+        if self._can_batch is None:
+            self._scores(cfgs, params, model_state, data, 0)
+        return bool(self._can_batch)
+
+    def unrecorded(self, method: str, cfgs: Tree, params: Tree, model_state: Tree, data: Any, compiled: bool) -> Any:
+        """`scores` or `gradients` as Python, for a recording that will be `compiled` or not."""
+        is_fused_better = not compiled or device_of(params).type != "cpu"
+        return getattr(self, f"_{method}")(
+            cfgs, params, model_state, data, 0, 0 if is_fused_better else _SHORTEST_FUSED
+        )
 
     def scores(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
         """Evaluate without training."""
@@ -50,18 +83,18 @@ class BatchedTask:
 
     def _run(self, method: str, seed: int, cfgs: Tree, params: Tree, model_state: Tree, data: Any) -> Any:
         arguments = cfgs, params, model_state, data
-        if self._replay and not torch.is_grad_enabled():
-            if self._can_batch is None:
-                self._scores(*arguments, seed)
-            if self._can_batch and (replay := self._replays[method].recording_for(*arguments)):
-                with drawing_from(stream(seed, device=device_of(params))):
-                    return replay()
+        replays = self._replay and not torch.is_grad_enabled() and self.can_batch(*arguments)
+        if replays and (replay := self._replays[method].recording_for(*arguments)):
+            with drawing_from(stream(seed, device=device_of(params))):
+                return replay()
         return getattr(self, method)(*arguments, seed)
 
-    def _scores(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
+    def _scores(
+        self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int, shortest_fused: float = 0
+    ) -> Scores:
         arguments = cfgs, params, model_state, data, seed
-        # The fused attention kernels have neither a vmap rule nor a second derivative.
-        with sdpa_kernel(SDPBackend.MATH):
+        # Left to themselves, the fused kernels have no vmap rule.
+        with sdpa_kernel(SDPBackend.MATH), FusedAttention(shortest_fused), self._precision(device_of(params)):
             if self._can_batch is not None:
                 return (self._batched if self._can_batch else self._looped)(*arguments)
             try:
@@ -81,13 +114,22 @@ class BatchedTask:
         )
         return scores
 
-    def _gradients(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> tuple[Tree, Scores]:
+    def _precision(self, device: torch.device) -> AbstractContextManager[Any]:
+        if self._autocast is None or device.type == "meta":
+            return nullcontext()
+        return torch.autocast(device.type, self._autocast, cache_enabled=False)
+
+    def _gradients(
+        self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int, shortest_fused: float = 0
+    ) -> tuple[Tree, Scores]:
         # Particles do not interact, so one backward pass through the sum of their losses gives every gradient.
         leaves, spec = tree_flatten(params)
         differentiable = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
         with torch.enable_grad():
             leaves = [x if differentiable and x.requires_grad else x.detach().requires_grad_() for x in leaves]
-            scores = self._scores(cfgs, spec.unflatten(leaves), model_state, data, seed)
+            # The fused attention kernels have no second derivative.
+            shortest_fused = math.inf if differentiable else shortest_fused
+            scores = self._scores(cfgs, spec.unflatten(leaves), model_state, data, seed, shortest_fused)
             grads = torch.autograd.grad(scores.loss.sum(), leaves, create_graph=differentiable, materialize_grads=True)
         if not differentiable:
             scores = scores._replace(loss=scores.loss.detach(), meta_loss=scores.meta_loss.detach())
@@ -103,6 +145,11 @@ class BatchedTask:
                 found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise ValueError(
                     f"The loss of {task.name} must be a scalar tensor, got {found}. Return the batch's mean."
+                )
+            if self._autocast is not None and loss.element_size() < 4:
+                raise ValueError(
+                    f"Under autocast the loss of {task.name} is {loss.dtype}, too coarse to tell two particles apart. "
+                    "Call .float() on the model's output before taking the loss."
                 )
             if self._aux_key is not None and self._aux_key not in aux:
                 raise ValueError(

@@ -1,6 +1,5 @@
 """The truncated step of a learned optimizer that trains a family of tasks."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,21 +7,21 @@ from torch import Generator, Tensor
 
 from torchlopt._checks import check_count
 from torchlopt._random import draw_seed, stream
-from torchlopt._tree import Tree, tree_index, tree_leaves, tree_map, tree_stack
+from torchlopt._replay import NotReplayableError, warn_of_python
+from torchlopt._tree import Tree, tree_index, tree_map
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.meta.records import OuterState, TruncatedUnrollOut
+from torchlopt.meta.unroll.batch_buffers import BatchBuffer, batch_stream
 from torchlopt.meta.unroll.batched_task import BatchedTask
+from torchlopt.meta.unroll.episodes import Episodes, checked_step_factors, of_slots, scale_steps
 from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
-from torchlopt.meta.unroll.schedules import (
-    NeverEndingTruncationSchedule,
-    TruncationSchedule,
-    TruncationState,
-    overrides_next_state,
-)
+from torchlopt.meta.unroll.plan import Planner
+from torchlopt.meta.unroll.schedules import NeverEndingTruncationSchedule, TruncationSchedule
 from torchlopt.meta.unroll.slots import copied, device_of, repeated
-from torchlopt.meta.unroll.truncated_step import PartnerStep, VectorizedTruncatedStep
+from torchlopt.meta.unroll.truncated_step import PartnerStep, Unroll, VectorizedTruncatedStep, Work
+from torchlopt.meta.unroll.window import UnrollWindow, signature_of
 from torchlopt.tasks.base import TaskFamily
-from torchlopt.tasks.data.batches import draw_batches
+from torchlopt.tasks.data.batches import Split, draw_batches
 
 
 class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
@@ -43,9 +42,19 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         outer_data_split: The split that `meta_loss_batch` scores.
         meta_loss_with_aux_key: Score this entry of the task's aux, and not its loss.
         task_name: The label in metrics. By default the family's name.
-        replay: Outside autograd, record the task's and the rule's operations once and replay them, which
+        replay: Record the task's and the rule's operations once and replay them, on CUDA as a graph, which
             is faster. Turn it off if their Python code does something new from time to time.
+        compile: Have Inductor fuse what the ES estimators replay. That takes up to a minute, and on a CPU a C++
+            compiler. It changes the rounding, and no random draw.
+        autocast: Run the task under `torch.autocast` with this dtype, `torch.bfloat16`. The rule stays in float32.
+        step_factor: Multiply the rule's step by a factor that it is not told, drawn anew for each episode: one for
+            the model ("global") or for each tensor ("tensor"). The state then has `step_factors` too.
+        step_factor_range: The factor is log-uniform between these.
     """
+
+    # Defaults for objects that were pickled without them.
+    _compile, _step_factors = False, None
+    _bound: tuple[Any, UnrollWindow | None] = None, None
 
     def __init__(
         self,
@@ -59,6 +68,11 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         meta_loss_with_aux_key: str | None = None,
         task_name: str | None = None,
         replay: bool = True,
+        *,
+        compile: bool = False,
+        autocast: torch.dtype | None = None,
+        step_factor: str | None = None,
+        step_factor_range: tuple[float, float] = (0.1, 10.0),
     ) -> None:
         if not isinstance(task_family, TaskFamily):
             raise TypeError(
@@ -67,15 +81,23 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
             )
         check_count("num_tasks", num_tasks)
         check_count("random_initial_iteration_offset", random_initial_iteration_offset, minimum=0)
+        if compile and not replay:
+            raise ValueError("compile=True compiles what is replayed, and replay is False. Change one of them.")
+        if autocast not in (None, torch.bfloat16):
+            raise ValueError(f"autocast must be None or torch.bfloat16, got {autocast!r}. float16 would need a scaler.")
+        self._compile, self._step_factors = compile, checked_step_factors(step_factor, step_factor_range)
         self.task_family, self.learned_opt, self.trunc_sched = task_family, learned_opt, trunc_sched
         self.num_tasks = num_tasks
         self._meta_loss_split, self._outer_data_split = meta_loss_split, outer_data_split
         self._offset, self._task_name = random_initial_iteration_offset, task_name or task_family.name
-        self._tasks = BatchedTask(task_family, meta_loss_with_aux_key, replay)
+        self._tasks = BatchedTask(task_family, meta_loss_with_aux_key, replay, autocast)
         self._rule = ParticleRule(learned_opt, replay)
         for split in {meta_loss_split, outer_data_split} - {None, "same_data"}:
             if task_family.datasets is not None:
                 task_family.datasets.split(str(split))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_bound": (None, None)}
 
     def outer_init(self, key: Generator) -> Tree:
         """Draw theta."""
@@ -86,9 +108,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
     ) -> Tree:
         """Every slot at the start of its first episode."""
         seed = draw_seed(key)
-        state = tree_index(
-            self._start(self._alone(theta, theta_is_vector), range(self.num_tasks), seed, outer_state), 0
-        )
+        state = self._start(self._alone(theta, theta_is_vector), seed, outer_state)
         if self._offset:
             shares = torch.rand(self.num_tasks, dtype=torch.float64, generator=stream(seed, "stagger"))
             state["inner_step"] = (shares * state["length"].clamp_max(self._offset)).long()
@@ -138,12 +158,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         return rule_name(self.learned_opt)
 
     def _whole_episodes(self, thetas: Tree, outer_state: OuterState, key: Generator, length: int) -> Tree:
-        return tree_index(
-            self._start(
-                repeated(thetas, 1), range(self.num_tasks), draw_seed(key), outer_state, [length] * self.num_tasks
-            ),
-            0,
-        )
+        return self._start(repeated(thetas, 1), draw_seed(key), outer_state, length)
 
     def _check_never_ends(self, estimator: str) -> None:
         if not isinstance(self.trunc_sched, NeverEndingTruncationSchedule):
@@ -161,83 +176,95 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         """theta with leading axes (1 partner, slots)."""
         return repeated(theta if theta_is_vector else repeated(theta, self.num_tasks), 1)
 
-    def _draw(self, split: str, seed: int, device: torch.device, purpose: str = "train") -> Any:
-        if (datasets := self.task_family.datasets) is None:
+    def _split(self, name: str) -> Split | None:
+        return None if (datasets := self.task_family.datasets) is None else datasets.split(name)
+
+    def _draw(self, name: str, seed: int, device: torch.device, purpose: str = "train") -> Any:
+        if (split := self._split(name)) is None:
             return None
-        return draw_batches(
-            datasets.split(split), stream(seed, "batch", purpose, device=device), self.num_tasks, device
-        )
+        return draw_batches(split, batch_stream(seed, purpose, device), self.num_tasks, device)
 
-    def _start(
-        self,
-        thetas: Tree,
-        slots: Sequence[int],
-        seed: int,
-        outer_state: OuterState | None,
-        lengths: list[int] | None = None,
-    ) -> Tree:
-        """New episodes for `slots`, whose weights are `thetas`. Partners get the same task and parameters."""
-        episodes, drawn = [], []
-        for slot in slots:
-            key = stream(seed, "start", slot)
-            cfg = self.task_family.sample(key)
-            params, model_state = self.task_family.task_fn(cfg).init_with_state(key)
-            episodes.append(
-                {"params": params, "model_state": () if model_state is None else model_state, "task_param": cfg}
-            )
-            if lengths is None:
-                drawn.append(self._length_of(self.trunc_sched.init(key, outer_state)))
-        device, horizons = device_of(thetas), torch.tensor(lengths or drawn)
-        state = tree_map(lambda leaf: leaf.detach().to(device), tree_stack(episodes))
-        state |= {"inner_step": torch.zeros_like(horizons), "length": horizons, "is_done": horizons < 0}
-        state = repeated(state, len(tree_leaves(thetas)[0]))
-        return state | {"opt_state": self._rule.init(thetas, state["params"], state["length"].to(device))}
+    def _episodes(self, outer_state: OuterState | None) -> Episodes:
+        return Episodes(self.task_family, self._rule, self.trunc_sched, self._step_factors, outer_state)
 
-    def _reset(self, optimizers: ParticleOptimizers, state: Tree, seed: int, outer_state: OuterState | None) -> Tree:
+    def _start(self, thetas: Tree, seed: int, outer_state: OuterState | None, length: int | None = None) -> Tree:
+        """A new episode in every slot, for one partner."""
+        episodes = self._episodes(outer_state)
+        starts = [episodes.draw(slot, seed, length) for slot in range(self.num_tasks)]
+        return tree_index(episodes.begin(starts, thetas), 0)
+
+    def _unroll(self, unroll: Unroll, state: Tree, first: int = 0) -> Work[Tree]:
+        if (window := self._window_for(unroll, state)) is None:
+            return (yield from super()._unroll(unroll, state, first))
+        planner = Planner(self._episodes(unroll.outer_state), unroll, state, window.buffers)
+        window.load(unroll.thetas, state)
+        while planner.steps < unroll.length and planner.obstacle is None:
+            first = planner.steps
+            if stretches := planner.plan(window.capacity):
+                unroll.record(first, window.run(stretches, unroll.length))
+            yield False
+        stepped = window.state() | planner.clock(len(state["length"]))
+        state = {name: stepped[name] for name in state}
+        if planner.obstacle is None:
+            return state
+        self._bound = self._bound[0], None
+        warn_of_python(f"whole windows of {self._tasks.name}", planner.obstacle)
+        return (yield from super()._unroll(unroll._replace(thetas=planner.thetas), state, planner.steps))
+
+    def _window_for(self, unroll: Unroll, state: Tree) -> UnrollWindow | None:
+        """The window for such a state, bound on first use. None if the steps must be taken one by one."""
+        if not self._tasks.replays:
+            return None
+        is_fed = unroll.datas is not None or type(self).get_batch is not VectorizedLOptTruncatedStep.get_batch
+        if (signature := (is_fed, signature_of(unroll.thetas, state))) != self._bound[0]:
+            # The old window's memory goes first.
+            self._bound = None, None
+            try:
+                if is_fed:
+                    raise NotReplayableError("it is handed its batches")
+                self._bound = signature, self._bind(unroll, state)
+            except NotReplayableError as cause:
+                self._bound = signature, None
+                warn_of_python(f"whole windows of {self._tasks.name}", str(cause))
+        return self._bound[1]
+
+    def _bind(self, unroll: Unroll, state: Tree) -> UnrollWindow | None:
+        device, seed, split = device_of(unroll.thetas), draw_seed(stream(unroll.seed, 0)), self._meta_loss_split
+        cfgs, data = tree_index(state["task_param"], 0), self._draw("train", seed, device)
+        if not self._tasks.can_batch(cfgs, state["params"], state["model_state"], data):
+            return None
+        splits = {"train": "train"} | ({} if split is None or split == "same_data" else {"score": split})
+        buffers = [BatchBuffer(self._split(name), use, self.num_tasks, device, seed) for use, name in splits.items()]
+        return UnrollWindow(self._tasks, self._rule, unroll.thetas, state, buffers, split is not None, self._compile)
+
+    def _reset(self, episodes: Episodes, thetas: Tree, state: Tree, seed: int) -> Tree:
         if not state["is_done"].any():
             return state
         due = state["is_done"][0].nonzero()[:, 0]
-        thetas = tree_map(lambda leaf: leaf.index_select(1, due.to(leaf.device)), optimizers.thetas)
-        lengths = state["length"][0, due].tolist() if overrides_next_state(self.trunc_sched) else None
-        fresh = self._start(thetas, due.tolist(), seed, outer_state, lengths)
+        fresh = episodes.begin(episodes.draw_next(due.tolist(), seed, state, state["length"][0]), of_slots(thetas, due))
         # Never in place: a rule's state may hold one tensor twice, or a part of theta.
         return tree_map(lambda old, new: old.index_copy(1, due.to(old.device), new.to(old.dtype)), state, fresh)
-
-    def _length_of(self, truncation: TruncationState) -> int:
-        if overrides_next_state(self.trunc_sched) and getattr(truncation, "_fields", ()) != TruncationState._fields:
-            raise TypeError(
-                f"{type(self.trunc_sched).__name__} overrides next_state, so its state must be a TruncationState: "
-                f"a slot keeps only the length. Got {truncation!r}."
-            )
-        return int(truncation.length)
-
-    def _ends(self, length: Tensor, step: Tensor, seed: int, outer_state: OuterState | None) -> tuple[Tensor, Tensor]:
-        """The schedule's `next_state` in every slot. The default one needs no call: a reset draws the new length."""
-        if not overrides_next_state(self.trunc_sched):
-            return length, step >= length
-        answers = [
-            self.trunc_sched.next_state(TruncationState(own), at, stream(seed, "schedule", slot), outer_state)
-            for slot, (own, at) in enumerate(zip(length[0].tolist(), step[0].tolist(), strict=True))
-        ]
-        lengths, ends = [self._length_of(state) for state, _ in answers], [bool(done) for _, done in answers]
-        return torch.tensor([lengths] * len(step)), torch.tensor([ends] * len(step))
 
     def _advance(
         self, optimizers: ParticleOptimizers, state: Tree, key: Generator, data: Any, outer_state: OuterState | None
     ) -> tuple[Tree, TruncatedUnrollOut]:
-        seed = draw_seed(key)
-        state = self._reset(optimizers, state, seed, outer_state)
+        seed, episodes = draw_seed(key), self._episodes(outer_state)
+        state = self._reset(episodes, optimizers.thetas, state, seed)
         device, cfgs = device_of(state["params"]), copied(tree_index(state["task_param"], 0))
         data = self._draw("train", seed, device) if data is None else data
         grads, scores = self._tasks.gradients(cfgs, state["params"], state["model_state"], data, seed)
-        params, opt_state = optimizers.step(grads, state["opt_state"], state["params"], scores.loss)
+        factors = state.get("step_factors")
+        # A kernel overwrites the parameters.
+        params = state["params"] if factors is None else tree_map(Tensor.clone, state["params"])
+        params, opt_state = optimizers.step(grads, state["opt_state"], params, scores.loss)
+        params = params if factors is None else scale_steps(state["params"], params, factors)
         meta_loss = scores.meta_loss
         if self._meta_loss_split is not None:
             if self._meta_loss_split != "same_data":
                 data = self._draw(self._meta_loss_split, seed, device, purpose="score")
             meta_loss = self._tasks.scores(cfgs, params, scores.model_state, data, seed + 1).meta_loss
         inner_step = state["inner_step"] + 1
-        length, is_done = self._ends(state["length"], inner_step, seed, outer_state)
+        length, is_done = repeated(episodes.ends(state["length"][0], inner_step[0], seed), len(inner_step))
         state = state | {"params": params, "model_state": scores.model_state, "opt_state": opt_state}
         mask = torch.ones(self.num_tasks, dtype=torch.bool, device=device)
         out = TruncatedUnrollOut(meta_loss, is_done[0].clone(), cfgs, inner_step[0].clone(), mask)

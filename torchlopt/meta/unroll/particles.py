@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlopt._replay import Replayed
-from torchlopt._tree import Tree
+from torchlopt._cuda_graph import is_capturing
+from torchlopt._replay import NotReplayableError, Recording, Replayed
+from torchlopt._tree import Tree, tree_flatten, tree_leaves
+from torchlopt.learned.kernels.steps import InPlaceStep
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.learned.tensorwise import TensorwiseRule
+from torchlopt.meta.unroll.slots import device_of, overwrite, same_forms
 from torchlopt.transform.base import apply_updates
 
 
@@ -33,12 +36,22 @@ class ParticleRule:
 
     def step(self, thetas: Tree, grads: Tree, state: Tree, params: Tree, loss: Tensor) -> tuple[Tree, Tree]:
         """The next parameters and state, in plain torch code."""
+        return self.mapped(self.step_of_partner())(thetas, grads, state, params, loss)
+
+    def step_of_partner(self) -> Callable[..., tuple[Tree, Tree]]:
+        """`step`, without the axis of partners."""
 
         def step(theta: Tree, grads: Tree, state: Tree, params: Tree, loss: Tensor) -> tuple[Tree, Tree]:
             updates, state = self.rule.opt_fn(theta).update(grads, state, params, loss=loss)
             return apply_updates(params, updates), state
 
-        return self.mapped(torch.func.vmap(step))(thetas, grads, state, params, loss)
+        return torch.func.vmap(step)
+
+    def fused_step(self, thetas: Tree) -> InPlaceStep | None:
+        """The step on the rule's kernel, if it has one."""
+        if not isinstance(self.rule, TensorwiseRule):
+            return None
+        return self.rule._fused_step(thetas, particle_axes=2, over_particles=self.mapped)
 
     def mapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`vmap(function)`, replayed where it can be. Functions are told apart by name."""
@@ -49,7 +62,9 @@ class ParticleRule:
         replayed = self._recordings[function.__name__]
 
         def run(*arguments: Tree) -> Any:
-            replay = replayed.recording_for(*arguments) if self._replay and not torch.is_grad_enabled() else None
+            # A recording would copy the rule's constants from the host, which a CUDA graph cannot hold.
+            replays = self._replay and not torch.is_grad_enabled() and not is_capturing(device_of(arguments))
+            replay = replayed.recording_for(*arguments) if replays else None
             return replay() if replay else replayed.function(*arguments)
 
         return run
@@ -60,12 +75,56 @@ class ParticleOptimizers:
 
     def __init__(self, rule: ParticleRule, thetas: Tree, in_place: bool) -> None:
         self._rule, self.thetas = rule, thetas
-        self._fused: Callable[..., Tree] | None = None
-        if in_place and isinstance(rule.rule, TensorwiseRule):
-            self._fused = rule.rule._fused_step(thetas, particle_axes=2, over_particles=rule.mapped)
+        self._fused = rule.fused_step(thetas) if in_place else None
 
     def step(self, grads: Tree, state: Tree, params: Tree, loss: Tensor) -> tuple[Tree, Tree]:
         """The next parameters and state."""
         if self._fused and (stepped := self._fused(grads, state, params, loss=loss)) is not NotImplemented:
             return params, stepped
         return self._rule.step(self.thetas, grads, state, params, loss)
+
+
+class BoundParticles:
+    """`rule`, bound to the tensors of `thetas` and of `state`, which it steps in place.
+
+    Attributes:
+        state: What holds the rule's state from now on. A kernel lays some entries out anew.
+    """
+
+    def __init__(
+        self, rule: ParticleRule, thetas: Tree, state: Tree, grads: list[Tensor], loss: Tensor, compiled: bool
+    ) -> None:
+        self._params, spec = tree_flatten(state["params"])
+        fused = rule.fused_step(thetas)
+        bound = fused.bind(spec.unflatten(grads), state["opt_state"], state["params"]) if fused else None
+        self._kernel, self.state = bound or (None, state["opt_state"])
+        if self._kernel is not None:
+            self._present = [place for place, param in enumerate(self._params) if param.numel()]
+            self._params = [self._params[place] for place in self._present]
+            return
+        self._fixed, fixed_spec = tree_flatten((thetas, self.state, state["params"]))
+        self._targets, step = tree_leaves((state["params"], self.state)), torch.func.vmap(rule.step_of_partner())
+        target_spec = tree_flatten((state["params"], self.state))[1]
+
+        def flat(loss: Tensor, *leaves: Tensor) -> list[Tensor]:
+            thetas, state, params = fixed_spec.unflatten(leaves[len(grads) :])
+            return target_spec.flatten_up_to(step(thetas, spec.unflatten(leaves[: len(grads)]), state, params, loss))
+
+        arguments, is_cuda = [loss, *grads, *self._fixed], loss.is_cuda
+        recording = Recording(flat, arguments, compiled and not is_cuda)
+        # The recording has vetted the code. A graph captures it as it is, since it writes its constants on the device.
+        self._step = flat if is_cuda else recording.flat
+        if not same_forms(self._step(*arguments), self._targets):
+            raise NotReplayableError("a step changes the shapes or the dtypes of the rule's state")
+
+    def reload_theta(self) -> None:
+        """Follow `thetas`, which have been overwritten."""
+        if self._kernel is not None:
+            self._kernel.kernel.reload_theta()
+
+    def step(self, grads: list[Tensor], loss: Tensor) -> None:
+        """The gradients must lie as those that it was bound with."""
+        if self._kernel is None:
+            overwrite(self._targets, self._step(loss, *grads, *self._fixed))
+        else:
+            self._kernel.step(self._params, [grads[place] for place in self._present], loss)

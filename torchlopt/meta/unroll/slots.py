@@ -1,10 +1,11 @@
 """Arithmetic on pytrees whose leaves have an axis of slots."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Generator, Tensor
 
+from torchlopt._cuda_graph import to_device
 from torchlopt._tree import Tree, tree_flatten_named, tree_leaves, tree_map
 
 
@@ -25,9 +26,26 @@ def copied(tree: Tree) -> Tree:
     )
 
 
+def same_forms(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether each could be copied into the other and lose nothing."""
+    return [(each.shape, each.dtype) for each in tensors] == [(each.shape, each.dtype) for each in others]
+
+
+def overwrite(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """Copy each value into its target. A value may lie in another's target, as when a rule swaps two entries."""
+    written = {target.untyped_storage() for target in targets}
+    pairs = [
+        (target, value.clone() if value.untyped_storage() in written else value)
+        for target, value in zip(targets, values, strict=True)
+        if value is not target
+    ]
+    if pairs:
+        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+
+
 def along(values: Tensor, leaf: Tensor, axis: int = 0) -> Tensor:
     """One value per slot, shaped to broadcast over a leaf whose slots lie along `axis`."""
-    return values.to(leaf.device).reshape(-1, *(1,) * (leaf.ndim - axis - 1))
+    return to_device(values, leaf.device).reshape(-1, *(1,) * (leaf.ndim - axis - 1))
 
 
 def scaled(tree: Tree, factors: Tensor) -> Tree:

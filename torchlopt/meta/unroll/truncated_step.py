@@ -1,8 +1,9 @@
 """All that an estimator knows of the inner problem, which can therefore be any unrolled system."""
 
 from abc import ABC, abstractmethod
+from collections import abc
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Generator, Tensor
@@ -11,10 +12,41 @@ from torchlopt._checks import check_count
 from torchlopt._random import copy_of, draw_seed, drawing_from, stream
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_map, tree_stack
 from torchlopt.meta.records import OuterState, TruncatedUnrollOut
-from torchlopt.meta.unroll.slots import device_of
+from torchlopt.meta.unroll.slots import copied, device_of, repeated
 
+Result = TypeVar("Result")
 # (state, key, data) -> (state, out), for states and losses with leading axes (partners, slots).
 PartnerStep: TypeAlias = Callable[[Tree, Generator, Any], tuple[Tree, TruncatedUnrollOut]]
+# Work that yields whenever another may take a turn on the device: True if it is about to wait for the device.
+Work: TypeAlias = abc.Generator[bool, None, Result]
+
+
+class Unroll(NamedTuple):
+    """Steps of all partners and slots. Step k has the key `stream(seed, k)`.
+
+    Attributes:
+        thetas: With leading axes (partners, slots).
+        record: Takes the number of a step, and the results from that step on, along a first axis.
+        datas: For all steps. With None, `get_batch` is asked at each.
+        renew: Takes the host's `is_done` after a step that ended episodes, and gives `thetas` from then on.
+    """
+
+    thetas: Tree
+    seed: int
+    length: int
+    outer_state: OuterState
+    record: Callable[[int, TruncatedUnrollOut], None]
+    datas: Any = None
+    renew: Callable[[Tensor], Tree] | None = None
+
+
+def finished(work: Work[Result]) -> Result:
+    """Do all of `work`, and give its result."""
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            return end.value
 
 
 class TruncatedStep(ABC):
@@ -136,6 +168,18 @@ class VectorizedTruncatedStep(TruncatedStep):
 
     def _check_never_ends(self, estimator: str) -> None:
         """Refuse a step that is known to end episodes by itself."""
+
+    def _unroll(self, unroll: Unroll, state: Tree, first: int = 0) -> Work[Tree]:
+        """The state after the steps from `first` on, outside autograd. `state` is not changed."""
+        state, step = copied(state), self._partner_step(unroll.thetas, unroll.outer_state)
+        for k in range(first, unroll.length):
+            data = tree_index(self.get_batch(1), 0) if unroll.datas is None else tree_index(unroll.datas, k)
+            state, out = step(state, stream(unroll.seed, k), data)
+            unroll.record(k, repeated(out, 1))
+            if unroll.renew is not None and (is_done := out.is_done.to("cpu", torch.bool)).any():
+                step = self._partner_step(unroll.renew(is_done), unroll.outer_state)
+            yield False
+        return state
 
     def _partner_step(self, thetas: Tree, outer_state: OuterState) -> PartnerStep:
         """A step for partners that share all randomness, and differ in theta alone. It may overwrite the state."""

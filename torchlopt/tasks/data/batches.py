@@ -50,11 +50,18 @@ class TensorBatches:
 
     def draw(self, key: Generator, shape: tuple[int, ...], device: torch.device) -> Tree:
         """Independent batches along leading axes of `shape`."""
+        rows = self.draw_rows(key, shape).to(device)
+        return tree_map(lambda leaf: leaf.index_select(0, rows.flatten()).unflatten(0, rows.shape), self.on(device))
+
+    def draw_rows(self, key: Generator, shape: tuple[int, ...]) -> Tensor:
+        """The row numbers of such batches."""
+        return torch.randint(self._rows, (*shape, self.batch_size), generator=key, device=key.device)
+
+    def on(self, device: torch.device) -> Tree:
+        """The tensors, on `device`."""
         if device not in self._copies:
             self._copies[device] = tree_map(lambda leaf: leaf.to(device), self.tensors)
-        shape = (*shape, self.batch_size)
-        rows = torch.randint(self._rows, shape, generator=key, device=key.device).to(device).flatten()
-        return tree_map(lambda leaf: leaf.index_select(0, rows).unflatten(0, shape), self._copies[device])
+        return self._copies[device]
 
 
 class DatasetBatches:

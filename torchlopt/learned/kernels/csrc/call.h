@@ -5,7 +5,7 @@
 using Index = std::int64_t;
 
 // Raise it with any change to this file or to helm_call.h, so that a stale build is refused.
-constexpr Index kInterfaceVersion = 4;
+constexpr Index kInterfaceVersion = 5;
 
 enum Storage : Index { kFloat32, kBfloat16, kFloat16 };
 enum FeatureSet : Index { kMomenta, kAdafactor, kVelo };

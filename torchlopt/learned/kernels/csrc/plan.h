@@ -109,6 +109,8 @@ struct Plan {
   void begin_step(Index most_threads) {
     threads = elements < kWorthThreads ? 1 : most_threads;
     for (Job& job : jobs) {
+      // Meta-training overwrites them between windows.
+      std::copy_n(call.decays + job.particle * kDecays, kDecays, job.decay);
       job.param = Array(call.addresses[job.tensor], job.shape->param_storage, job.piece * job.size);
       job.grad = Array(call.addresses[call.tensor_count + job.tensor], job.shape->grad_storage, job.piece * job.size);
     }
@@ -131,7 +133,6 @@ struct Plan {
             {own(t.over_x, 3 * over_x), nullptr, nullptr, over_x},
             {own(t.over_y, 3 * over_y), nullptr, nullptr, over_y},
             {}, float(call.grad_clip), float(call.rms_eps), {}, {}, {}, nullptr};
-    std::copy_n(call.decays + job.particle * kDecays, kDecays, job.decay);
     if (size == 0) return job;
     const Index target = std::clamp(size / 32, kSmallTile, kLargeTile);
     job.column_cut = Cut(columns, !job.factored() ? target : t.inner > kLongestPeriod ? kLongestPeriod : widest_tile(call), kBlock * kLanes);

@@ -39,11 +39,21 @@ class PerElementKernel(Kernel):
         super().__init__(binding, params, grads)
         self._count, device = own_count(binding), binding.device
         if device not in binding.cache:
-            theta = {name: self._flat(each.detach().to(device, torch.float32)) for name, each in binding.theta.items()}
-            storages = {each.untyped_storage().data_ptr() for each in binding.theta.values()}
-            binding.cache[device] = binding.over_particles(binding.rule._prepare)(theta), storages
+            prepared = self._prepare()
+            if binding.particle_axes:
+                # `vmap` expands what does not depend on theta, and `reload_theta` must write to it.
+                prepared = {name: each.clone(memory_format=torch.contiguous_format) for name, each in prepared.items()}
+            binding.cache[device] = prepared, {each.untyped_storage().data_ptr() for each in binding.theta.values()}
         self._prepared, theta_storages = binding.cache[device]
         _separate([binding.model, *binding.states], theta_storages)
+
+    def reload_theta(self) -> None:
+        torch._foreach_copy_(list(self._prepared.values()), list(self._prepare().values()))
+
+    def _prepare(self) -> dict[str, Tensor]:
+        binding, device = self.binding, self._count.device
+        theta = {name: self._flat(each.detach().to(device, torch.float32)) for name, each in binding.theta.items()}
+        return binding.over_particles(binding.rule._prepare)(theta)
 
     def _flat(self, tensor: Tensor) -> Tensor:
         """`tensor` with its particle axes, if any, joined into one."""

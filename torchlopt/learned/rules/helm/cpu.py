@@ -43,6 +43,9 @@ class CPUHelm(Kernel):
             loader.torch_thread_team(),
         )
 
+    def reload_theta(self) -> None:
+        self._weights.copy_(packed_weights(self.binding.theta, self.binding.particle_axes, self._weights.device))
+
     def phases(self, params: list[Tensor], grads: list[Tensor], loss: Tensor | None) -> Phases:
         guard, library = self.binding.guard, loader.library()
         assert library is not None

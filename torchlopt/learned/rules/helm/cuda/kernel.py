@@ -66,6 +66,9 @@ class TritonHelm(Kernel):
         self._stretches = tensor_table.upload(STRETCHES, device, torch.float32)
         self._always = torch.ones((), dtype=torch.bool, device=device)
 
+    def reload_theta(self) -> None:
+        self._weights.copy_(packed_weights(self.binding.theta, self.binding.particle_axes, self._weights.device))
+
     def phases(self, params: list[Tensor], grads: list[Tensor], loss: Tensor | None) -> Phases:
         tables = self._tables
         self._addresses.update(params, grads)

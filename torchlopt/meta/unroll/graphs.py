@@ -1,0 +1,81 @@
+"""Work on fixed tensors, as CUDA graphs."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+
+class Graphs:
+    """Runs each piece of work as it is the first time, which warms it up, and as a graph from then on.
+
+    A piece must leave its results in tensors that outlive it, since all the graphs share their memory.
+    Off CUDA it is simply called.
+
+    Args:
+        name: What is being run, for a warning.
+        obstacle: Why it cannot be captured, if that is known.
+    """
+
+    def __init__(self, device: torch.device, name: str, obstacle: str | None = None) -> None:
+        self._name, self._replays = name, dict[Hashable, Callable[[], None] | None]()
+        self._capturer = capturer_for(device)
+        if self._capturer is not None and obstacle is not None:
+            self._give_up(obstacle)
+
+    def run(self, label: Hashable, work: Callable[[], None]) -> None:
+        """Do `work`, which is the same whenever `label` is."""
+        if self._capturer is None:
+            return work()
+        if label not in self._replays:
+            self._replays[label] = None
+            return self._capturer.warm_up(work)
+        if (replay := self._replays[label]) is None:
+            try:
+                replay = self._replays[label] = self._capturer.capture(work)
+            except RuntimeError as error:
+                self._give_up(str(error).partition("\n")[0][:200])
+                return work()
+        return replay()
+
+    def _give_up(self, cause: str) -> None:
+        self._capturer = None
+        warnings.warn(
+            f"Cannot capture {self._name} in a CUDA graph, so its operations are launched one by one, which gives "
+            f"the same result more slowly. The cause: {cause}.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+class _Capturer:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._pool, self._stream = (
+            device,
+            torch.cuda.graph_pool_handle(),
+            torch.cuda.current_stream(device),
+        )
+        # cuBLAS has one workspace for each stream, and a graph keeps that of its capture. So graphs that will run
+        # side by side are captured on their own streams. The default stream cannot capture.
+        if self._stream == torch.cuda.default_stream(device):
+            self._stream = torch.cuda.Stream(device)
+
+    def warm_up(self, work: Callable[[], None]) -> None:
+        current = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            work()
+        current.wait_stream(self._stream)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # The outer context restores the stream even if ending the capture raises. NCCL's watchdog is another thread.
+        with torch.cuda.stream(self._stream), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            work()
+        return graph.replay
+
+
+def capturer_for(device: torch.device) -> Any:
+    """What makes graphs on `device`, if anything can."""
+    return _Capturer(device) if device.type == "cuda" else None
