@@ -14,5 +14,6 @@ episodes:
   min_length: 50
   max_length: 2000
   num_tasks: 4
+  compile: true
 log_every: 5
 checkpoint_every: 5

@@ -22,7 +22,14 @@ episodes:
   # Rescale the tasks' weights at random: null, global, tensor or parameter.
   reparam: null
   reparam_range: [0.01, 100.0]
+  # Multiply the rule's step by a hidden random factor: null, global or tensor.
+  step_factor: null
+  step_factor_range: [0.1, 10.0]
+  # null, or bfloat16 to run the tasks under autocast.
+  autocast: null
   replay: true
+  # Fuse what is replayed with Inductor. It takes up to a minute for each task.
+  compile: false
 # Estimators for each task. Ranks share out the estimators, so there must be one for each.
 repeats: 1
 
@@ -35,6 +42,8 @@ frozen: []
 
 log_every: 20
 checkpoint_every: 200
+# Also keep a running mean of the weights, over about this many outer steps.
+average_over: null
 evaluation:
   every: 200
   num_steps: ${episodes.max_length}

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchlopt import _traces
 from torchlopt._random import GlobalDraws
-from torchlopt._tree import Tree, TreeSpec, tree_flatten
+from torchlopt._tree import Tree, TreeSpec, gather_forms, tree_flatten
 
 _MAX_RECORDINGS = 8
 
@@ -34,6 +34,7 @@ class Recording:
     Args:
         compiled: Fuse the operations with Inductor, which changes their rounding.
         is_vetted: The function is known not to read Python's state, so one trace is enough.
+        may_reorder: Products may be arranged otherwise, which may change their rounding.
 
     Attributes:
         draws: Whether it draws random numbers.
@@ -41,9 +42,16 @@ class Recording:
     """
 
     def __init__(
-        self, function: Callable[..., Tree], leaves: list[Any], compiled: bool = False, is_vetted: bool = False
+        self,
+        function: Callable[..., Tree],
+        leaves: list[Any],
+        compiled: bool = False,
+        is_vetted: bool = False,
+        may_reorder: bool = False,
     ) -> None:
         trace, self._spec = _trace(function, leaves, is_vetted)
+        if may_reorder:
+            _traces.transpose_products(trace)
         _traces.simplify(trace)
         self.draws, self.host_operation = _traces.draws(trace), _traces.host_operation(trace)
         self.flat: Callable[..., list[Any]] = _traces.compiled(trace, leaves) if compiled else trace.forward
@@ -77,14 +85,14 @@ class Replayed:
 
     def recording_for(self, *arguments: Tree) -> Callable[[], Tree] | None:
         """The call on these arguments as a replay, or None if the function must be run itself."""
-        leaves, spec = tree_flatten(arguments)
-        signature = spec, *[(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves]
+        signature = gather_forms(arguments, leaves := [])
         recording = self._recordings.get(signature, False)
         if recording is False:
             # Shapes that keep changing would spend more on recording than replays save.
             if len(self._recordings) == _MAX_RECORDINGS:
                 self._warn(f"its arguments have had more than {_MAX_RECORDINGS} different shapes")
                 return None
+            spec = tree_flatten(arguments)[1]
             try:
                 recording = Recording(lambda *xs: self.function(*spec.unflatten(xs)), leaves)
             except NotReplayableError as cause:

@@ -23,6 +23,27 @@ def simplify(trace: GraphModule) -> None:
     trace.recompile()
 
 
+def transpose_products(trace: GraphModule) -> None:
+    """Compute `(a @ b).mT.contiguous()` as `b.mT @ a.mT`. Under `vmap` each dense layer's gradient is of that kind."""
+    graph = trace.graph
+    for node in list(graph.find_nodes(op="call_function", target=aten.clone.default)):
+        product = node.args[0]
+        seen, result = product.meta.get("val"), node.meta["val"]
+        while len(product.users) == 1 and (product.target in _RESHAPES or getattr(product.target, "is_view", False)):
+            product = product.args[0]
+        if product.target is not aten.bmm.default or len(product.users) > 1 or not result.is_contiguous():
+            continue
+        made = product.meta["val"]
+        is_whole = seen.numel() == made.numel() and made.is_contiguous()
+        if is_whole and seen.ndim > 2 and seen.mT.is_contiguous() and seen.mT.shape[-2:] == made.shape[-2:]:
+            with graph.inserting_before(product):
+                factors = tuple(graph.call_function(aten.transpose.int, (x, 1, 2)) for x in reversed(product.args))
+                turned = graph.call_function(aten.bmm.default, factors)
+                shaped = graph.call_function(aten.view.default, (turned, list(result.shape)))
+            shaped.meta["val"] = result
+            node.replace_all_uses_with(shaped)
+
+
 def draws(trace: GraphModule) -> bool:
     """Whether it draws random numbers. The fused attention kernels are tagged so, but get no dropout from us."""
     seeded = (node for node in trace.graph.nodes if _has_tag(node, torch.Tag.nondeterministic_seeded))

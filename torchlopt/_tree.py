@@ -10,6 +10,7 @@ Tree: TypeAlias = Any
 TreeSpec: TypeAlias = _pytree.TreeSpec
 
 tree_flatten = _pytree.tree_flatten
+tree_iter = _pytree.tree_iter
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 
@@ -45,6 +46,22 @@ def flatten_quickly(tree: Tree) -> tuple[list[Any], TreeSpec | FlatDictSpec]:
     if type(tree) is dict and all(isinstance(leaf, torch.Tensor) for leaf in tree.values()):
         return list(tree.values()), FlatDictSpec(tree)
     return tree_flatten(tree)
+
+
+def gather_forms(tree: Tree, leaves: list[Any]) -> Any:
+    """Append the leaves in `tree_flatten`'s order, and give a key for the structure and for how each tensor lies."""
+    if isinstance(tree, torch.Tensor):
+        leaves.append(tree)
+        return tree.shape, tree.stride(), tree.dtype, tree.device
+    if type(tree) is dict:
+        return tuple(tree), *[gather_forms(child, leaves) for child in tree.values()]
+    if type(tree) in (tuple, list) or _pytree.is_namedtuple_instance(tree):
+        return type(tree), *[gather_forms(child, leaves) for child in tree]
+    own, spec = tree_flatten(tree)
+    if spec.is_leaf():
+        leaves.append(tree)
+        return tree
+    return spec, gather_forms(own, leaves)
 
 
 def tree_stack(trees: Sequence[Tree], dim: int = 0) -> Tree:

@@ -1,5 +1,6 @@
 """From `meta-train`'s config to a learner."""
 
+from collections import Counter
 from typing import Any
 
 import hydra
@@ -14,7 +15,14 @@ from torchlopt.meta.estimators.full_es import WholeEpisodeEstimator
 from torchlopt.tasks import ReparamWeightsFamily, TaskFamily, single_task_to_family
 
 # Keys that do not steer the run, and so may change when it resumes.
-_FREE_KEYS = ("steps", "out", "device", "threads", "progress", "log_every", "checkpoint_every")
+_FREE_KEYS = ("steps", "out", "device", "threads", "progress", "log_every", "checkpoint_every", "average_over")
+# Keys of `episodes` that the first release lacked, with the values that do what it did.
+_LATER_KEYS: dict[str, Any] = {
+    "compile": False,
+    "autocast": None,
+    "step_factor": None,
+    "step_factor_range": (0.1, 10.0),
+}
 
 
 def identity_of(config: DictConfig) -> dict[str, Any]:
@@ -22,6 +30,11 @@ def identity_of(config: DictConfig) -> dict[str, Any]:
     values = OmegaConf.to_container(config, resolve=True)
     assert isinstance(values, dict)
     del values["evaluation"]["every"]
+    # As `threads` does, `compile` changes only the rounding. What is off is left out, as older checkpoints have it.
+    episodes = values["episodes"]
+    for key in _LATER_KEYS:
+        if key == "compile" or episodes.get(key.removesuffix("_range")) is None:
+            episodes.pop(key, None)
     for section in filter(None, values["tasks"].values()):
         for task in section.values():
             task.pop("benchmark", None)
@@ -39,10 +52,16 @@ def build_families(config: DictConfig, section: str) -> dict[str, TaskFamily]:
 def build_learner(config: DictConfig, rule: Rule, device: torch.device) -> meta.SingleMachineGradientLearner:
     """One estimator for each training task and repeat, shared out among the ranks if there are several."""
     check_count("repeats", config.repeats)
-    families = build_families(config, "train").values()
+    families = build_families(config, "train")
     if not families:
         raise ValueError("tasks.train is empty. Put at least one named task under it.")
-    estimators = [_estimator(config, rule, family) for family in families for _ in range(config.repeats)]
+    counts = Counter(family.name for family in families.values())
+    # Metrics of one name are merged, so tasks that share theirs go by their keys.
+    estimators = [
+        _estimator(config, rule, family, key if counts[family.name] > 1 else None)
+        for key, family in families.items()
+        for _ in range(config.repeats)
+    ]
     learner = (
         meta.DistributedGradientLearner if torch.distributed.is_initialized() else meta.SingleMachineGradientLearner
     )
@@ -57,10 +76,14 @@ def build_learner(config: DictConfig, rule: Rule, device: torch.device) -> meta.
     )
 
 
-def _estimator(config: DictConfig, rule: Rule, family: TaskFamily) -> meta.GradientEstimator:
+def _estimator(config: DictConfig, rule: Rule, family: TaskFamily, name: str | None) -> meta.GradientEstimator:
     episodes = config.episodes
     if episodes.reparam is not None:
         family = ReparamWeightsFamily(family, episodes.reparam, tuple(episodes.reparam_range))
+    options = {key: episodes.get(key, default) for key, default in _LATER_KEYS.items()}
+    if options["autocast"] not in (None, "bfloat16"):
+        raise ValueError(f"episodes.autocast must be null or bfloat16, got {options['autocast']!r}.")
+    options["autocast"] = options["autocast"] and torch.bfloat16
     lengths = meta.LogUniformLengthSchedule(episodes.min_length, episodes.max_length)
     target = hydra.utils.get_object(config.estimator._target_)
     draws_lengths = isinstance(target, type) and issubclass(target, WholeEpisodeEstimator)
@@ -72,6 +95,8 @@ def _estimator(config: DictConfig, rule: Rule, family: TaskFamily) -> meta.Gradi
         episodes.meta_loss_split,
         random_initial_iteration_offset=episodes.max_length,
         outer_data_split="train" if episodes.meta_loss_split in (None, "same_data") else episodes.meta_loss_split,
+        task_name=name,
         replay=episodes.replay,
+        **options | {"compile": options["compile"] and episodes.replay},
     )
     return build(config.estimator, step, lengths) if draws_lengths else build(config.estimator, step)

@@ -27,10 +27,12 @@ class BatchBuffer:
     Attributes:
         tensors: What `batch` must be handed.
         capacity: The steps that it holds.
+        is_regular: All batches are sure to have one shape. If not, Python may take over, and must give the same bits.
     """
 
     def __init__(self, split: Split | None, purpose: str, slots: int, device: torch.device, seed: int) -> None:
         self._split, self._purpose, self._slots, self._device = split, purpose, slots, device
+        self.is_regular = isinstance(split, TensorBatches)
         tables: list[Tensor] = []
         if isinstance(split, TensorBatches):
             tables, self._spec = tree_flatten(split.on(device))

@@ -6,12 +6,12 @@ import torch
 from torch import Generator, Tensor
 
 from torchlopt._cuda_graph import to_device
-from torchlopt._tree import Tree, tree_flatten_named, tree_leaves, tree_map
+from torchlopt._tree import Tree, tree_flatten_named, tree_iter, tree_map
 
 
 def device_of(tree: Tree) -> torch.device:
     """Where the first leaf lies."""
-    return tree_leaves(tree)[0].device
+    return next(iter(tree_iter(tree))).device
 
 
 def repeated(tree: Tree, count: int) -> Tree:
