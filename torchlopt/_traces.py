@@ -72,6 +72,7 @@ def compiled(trace: GraphModule, leaves: list[Any]) -> Callable[..., list[Any]]:
     """The trace under Inductor. It draws the same random numbers, and its results lie as the trace's do."""
     import torch._inductor
 
+    _scatter_pooled_gradients(trace)
     constants = _lift_constants(trace)
     examples = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in (*constants, *leaves)]
     # Without "deterministic" a GPU's reductions are tuned by the clock, and a resumed run would round otherwise.
@@ -79,6 +80,21 @@ def compiled(trace: GraphModule, leaves: list[Any]) -> Callable[..., list[Any]]:
     with torch.no_grad():
         program: Any = torch._inductor.compile(trace, examples, options)
     return lambda *arguments: program(*constants, *arguments)
+
+
+def _scatter_pooled_gradients(trace: GraphModule) -> None:
+    """On a CPU, Inductor's own backward of max pooling is scalar code, which it repeats in each operation after it."""
+    graph = trace.graph
+    for node in list(graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices_backward.default)):
+        grad, places, result = node.args[0], node.args[-1], node.meta["val"]
+        if result.is_cpu and result.is_contiguous():
+            *leading, height, width = result.shape
+            with graph.inserting_before(node):
+                zeros = graph.call_function(aten.new_zeros.default, (grad, [*leading, height * width]))
+                flat = [graph.call_function(aten.reshape.default, (each, [*leading, -1])) for each in (places, grad)]
+                summed = graph.call_function(aten.scatter_add.default, (zeros, -1, *flat))
+                node.replace_all_uses_with(graph.call_function(aten.view.default, (summed, list(result.shape))))
+            graph.erase_node(node)
 
 
 def _lift_constants(trace: GraphModule) -> list[Tensor]:

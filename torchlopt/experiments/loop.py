@@ -38,11 +38,11 @@ class Training:
 
     def advance(self, steps: int) -> list[float]:
         """Take `steps` steps, and return their losses."""
-        module, optimizer, loss_fn, losses = self._module, self._optimizer, self.task.loss_fn, list[Tensor]()
+        module, optimizer, loss_of, losses = self._module, self._optimizer, self.task._loss_of, list[Tensor]()
 
         def closure() -> Any:
             optimizer.zero_grad()
-            loss = loss_fn(module(x), y)
+            loss = loss_of(module, batch)
             loss.backward()
             if len(losses) == number:
                 losses.append(loss.detach())
@@ -50,7 +50,7 @@ class Training:
 
         with drawing_from(self._dropout):
             for number in range(steps):  # noqa: B007
-                x, y = next(self._batches)
+                batch = next(self._batches)
                 if self._schedule is not None:
                     factor = self._schedule(self._step)
                     for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
@@ -66,8 +66,8 @@ class Training:
             self._optimizer.eval()
             with drawing_from(self._dropout):
                 # BatchNorm's averages belong to the point that was trained at.
-                for x, _ in itertools.islice(self._batches, _BATCH_NORM_BATCHES):
-                    self._module(x)
+                for batch in itertools.islice(self._batches, _BATCH_NORM_BATCHES):
+                    self.task._loss_of(self._module, batch)
         self._module.eval()
         losses = {}
         for name, split in {
@@ -76,14 +76,14 @@ class Training:
         }.items():
             if split is not None:
                 data = itertools.islice(self._batches_of(split, name), batches)
-                losses[name] = float(torch.stack([self.task.loss_fn(self._module(x), y) for x, y in data]).mean())
+                losses[name] = float(torch.stack([self.task._loss_of(self._module, batch) for batch in data]).mean())
         return losses
 
     def _batches_of(self, split: Split, *labels: int | str) -> Iterator[Any]:
         key, count = stream(*labels, device=self.device), 1
         while True:
             chunk = draw_batches(split, key, count, self.device)
-            if isinstance(chunk[0], Tensor) and isinstance(chunk[1], Tensor):
+            if not isinstance(chunk, dict) and all(isinstance(part, Tensor) for part in chunk):
                 yield from zip(*chunk, strict=True)
             else:
                 yield from (tree_index(chunk, index) for index in range(count))

@@ -13,7 +13,11 @@ from torchlopt._checks import check_finite
 from torchlopt._random import GlobalDraws, draw_seed, drawing_from, stream
 from torchlopt._tree import Tree, tree_leaves, tree_map
 from torchlopt.tasks.base import Task
+from torchlopt.tasks.calls import LossFn, arguments_of, loss_of
 from torchlopt.tasks.data.batches import Datasets, batches_of
+from torchlopt.tasks.frozen import SharedWeights, copy_sharing, frozen_of, private_copy
+
+_STATEFUL_METHODS = ("make_module", "init_with_state", "loss_with_state", "loss_with_state_and_aux")
 
 
 class ModuleTask(Task):
@@ -21,9 +25,12 @@ class ModuleTask(Task):
 
     Args:
         make_module: Builds the module, with fresh random weights for each episode. Given a module
-            itself, every episode starts from a copy of its weights.
-        loss_fn: `loss_fn(output, y)` gives a scalar.
-        data: The training data: tensors `(x, y)`, or an indexable `Dataset` of such pairs.
+            itself, every episode starts from a copy of its weights. Frozen weights that are the same in every
+            episode are held once, and large ones are not copied at all.
+        loss_fn: `loss_fn(output, y)` gives a scalar. One that cannot take an output with `logits` is handed
+            those. With None, the module is handed `labels`, and its output has the `loss`.
+        data: The training data: tensors `(x, y)`, a dict of tensors, or an indexable `Dataset` of either. A dict
+            holds the module's keyword arguments, with y as "labels". x may be such a dict too.
         batch_size: Rows in a batch, drawn with replacement.
         valid_data: Data of the same form for the splits `inner_valid` and `outer_valid`.
         test_data: The same for `test`.
@@ -32,11 +39,13 @@ class ModuleTask(Task):
     """
 
     datasets: Datasets
+    # For objects that were pickled without it.
+    _shared: SharedWeights | None = None
 
     def __init__(
         self,
         make_module: Callable[[], nn.Module] | nn.Module,
-        loss_fn: Callable[[Any, Any], Tensor],
+        loss_fn: LossFn | None,
         data: Any,
         batch_size: int = 128,
         *,
@@ -47,11 +56,10 @@ class ModuleTask(Task):
     ) -> None:
         if max_loss is not None:
             check_finite("max_loss", max_loss)
-        self._source = copy.deepcopy(make_module) if isinstance(make_module, nn.Module) else make_module
         self.loss_fn, self._max_loss = loss_fn, max_loss
         valid, test = (None if part is None else batches_of(part, batch_size) for part in (valid_data, test_data))
         self.datasets = Datasets(batches_of(data, batch_size), valid, valid, test)
-        self._template = self.make_module(Generator())
+        self._start_from(make_module)
         if not any(param.requires_grad for param in self._template.parameters()):
             raise ValueError(f"{type(self._template).__name__} has no parameter that requires a gradient.")
         self._is_recurrent = any(isinstance(module, nn.RNNBase) for module in self._template.modules())
@@ -61,29 +69,50 @@ class ModuleTask(Task):
 
     def make_module(self, key: Generator) -> nn.Module:
         """A new module in training mode, whose weights are drawn from `key`."""
+        # The factory may hand out the user's own module, which must never be trained or reparameterised.
+        return copy.deepcopy(self._build(key)).train()
+
+    def _build(self, key: Generator) -> nn.Module:
         with drawing_from(stream(draw_seed(key))):
             module = self._source if isinstance(self._source, nn.Module) else self._source()
         if not isinstance(module, nn.Module):
             raise TypeError(f"make_module must return an nn.Module, got {type(module).__name__}.")
-        # The factory may hand out the user's own module, which must never be trained or reparameterised.
-        return copy.deepcopy(module).train()
+        return module
+
+    def _start_from(self, source: Callable[[], nn.Module] | nn.Module) -> None:
+        self._source = private_copy(source) if isinstance(source, nn.Module) else source
+        # A subclass's own methods may count on finding the frozen weights in the state.
+        if any(getattr(type(self), name) is not getattr(ModuleTask, name) for name in _STATEFUL_METHODS):
+            self._template, self._shared = self.make_module(Generator()), None
+            return
+        self._template = private_copy(self._build(Generator())).train()
+        self._shared = SharedWeights(self._template, lambda number: self._build(stream("frozen", number)))
 
     def _starting_from(self, module: nn.Module, name: str) -> "ModuleTask":
         task = copy.copy(self)
-        task._source, task._template, task.name = module, copy.deepcopy(module), name
+        task._start_from(module)
+        task.name = name
         return task
+
+    def _loss_of(self, module: nn.Module, batch: Any, tensors: dict[str, Tensor] | None = None) -> Tensor:
+        """The loss of `module`, with `tensors` in the places of its own."""
+        args, kwargs, targets = arguments_of(module, batch, self.loss_fn is not None)
+        if tensors is None:
+            return loss_of(module(*args, **kwargs), targets, self.loss_fn)
+        output = torch.func.functional_call(module, tensors, args, kwargs, tie_weights=False)
+        return loss_of(output, targets, self.loss_fn)
 
     @torch.no_grad()
     def check_fit(self, module: nn.Module) -> None:
         """Try a copy of `module` on one batch, and say what does not fit."""
         device = next(module.parameters()).device
-        x, y = tree_map(lambda leaf: leaf.to(device), self.datasets.train(stream("fit")))
+        batch = tree_map(lambda leaf: leaf.to(device), self.datasets.train(stream("fit")))
         try:
             with GlobalDraws(device).repeated(), warnings.catch_warnings():
                 warnings.filterwarnings("error", "Using a target size")
-                self.loss_fn(copy.deepcopy(module)(x), y)
+                self._loss_of(copy_sharing(module, frozen_of(module).values()), batch)
         except (RuntimeError, IndexError, ValueError, UserWarning) as error:
-            shapes = [f"{leaf.dtype} {tuple(leaf.shape)}" for leaf in tree_leaves((x, y))]
+            shapes = [f"{leaf.dtype} {tuple(leaf.shape)}" for leaf in tree_leaves(batch)]
             raise ValueError(
                 f"The model and the loss do not fit a batch of {' and '.join(shapes)}: {error}. Check their sizes."
             ) from error
@@ -94,11 +123,14 @@ class ModuleTask(Task):
 
     def init_with_state(self, key: Generator) -> tuple[Tree, Tree]:
         """Draw the trainable parameters, and as state the buffers and frozen parameters."""
-        module = self.make_module(key)
-        named = dict(module.named_parameters())
-        params = {name: param.detach() for name, param in named.items() if param.requires_grad}
-        frozen = {name: param.detach() for name, param in named.items() if not param.requires_grad}
-        return params, frozen | dict(module.named_buffers())
+        return _split(self.make_module(key))
+
+    def _init_episode(self, key: Generator) -> tuple[Tree, Tree]:
+        if self._shared is None:
+            return self.init_with_state(key)
+        shared = self._shared.found_in(module := self._build(key))
+        params, state = _split(copy_sharing(module, shared.values()).train())
+        return params, {name: value for name, value in state.items() if name not in shared}
 
     def loss(self, params: Tree, key: Generator, data: Any) -> Tensor:
         """The loss with the buffers at their first values."""
@@ -109,7 +141,6 @@ class ModuleTask(Task):
 
     def loss_with_state(self, params: Tree, state: Tree, key: Generator, data: Any) -> tuple[Tensor, Tree]:
         """The loss, and the buffers after this batch. `state` itself is not changed."""
-        x, y = data
         device = next(iter(params.values())).device
         if device.type not in (key.device.type, "meta"):
             key = stream(draw_seed(key), device=device)
@@ -117,10 +148,9 @@ class ModuleTask(Task):
         def forward() -> tuple[Tensor, Tree]:
             # BatchNorm writes to its buffers, and functional_call stores a reassigned buffer in its dict.
             tensors = {name: value.clone() if name in self._buffer_names else value for name, value in state.items()}
-            tensors |= params
+            tensors = ({} if self._shared is None else self._shared.on(device)) | tensors | params
             placed = {place: tensors[name] for place, name in self._places.items()}
-            output = torch.func.functional_call(self._template, placed, (x,), tie_weights=False)
-            return self.loss_fn(output, y), {name: placed[name].detach() for name in state}
+            return self._loss_of(self._template, data, placed), {name: placed[name].detach() for name in state}
 
         with drawing_from(key):
             return _decomposed(forward) if self._is_recurrent else forward()
@@ -130,6 +160,11 @@ class ModuleTask(Task):
         if self._max_loss is None:
             return loss
         return torch.where(loss.abs() < math.inf, loss, self._max_loss).clamp_max(self._max_loss)
+
+
+def _split(module: nn.Module) -> tuple[Tree, Tree]:
+    params = {name: param.detach() for name, param in module.named_parameters() if param.requires_grad}
+    return params, {name: param.detach() for name, param in frozen_of(module).items()} | dict(module.named_buffers())
 
 
 def _places(module: nn.Module) -> dict[str, str]:

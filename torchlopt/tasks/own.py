@@ -34,8 +34,9 @@ def own_task(
 
     Args:
         model: Builds the module. Given a module itself, every episode starts from its weights.
-        loss: "cross_entropy" (classes last), "binary_cross_entropy", "mse", a criterion or a function. By default
-            the first for text and classes, and "mse" for real targets. A `Dataset` has no default.
+        loss: "cross_entropy" (classes last), "binary_cross_entropy", "mse", a criterion, a function, or "model" for
+            the `loss` in its own output. By default the first for text and classes, and "mse" for real
+            targets. A `Dataset` has no default.
         valid_data: A `Dataset`'s validation split.
         context: The characters in an example of text.
     """
@@ -44,6 +45,6 @@ def own_task(
     elif isinstance(data, TableData | ImageData):
         loss, data, valid_data = loss or ("cross_entropy" if data.classes else "mse"), data.train, data.valid
     loss_fn = _LOSSES.get(loss) if isinstance(loss, str) else loss
-    if not callable(loss_fn):
-        raise ValueError(f"loss must be one of {list(_LOSSES)}, a criterion or a function, got {loss!r}.")
+    if loss != "model" and not callable(loss_fn):
+        raise ValueError(f"loss must be one of {[*_LOSSES, 'model']}, a criterion or a function, got {loss!r}.")
     return ModuleTask(model, loss_fn, data, batch_size, valid_data=valid_data, max_loss=max_loss, name=name)

@@ -41,7 +41,14 @@ class ReparamWeights(Task):
 
     def init_with_state(self, key: Generator) -> tuple[Tree, Tree]:
         """Draw the scaled parameters. The scales ride in the state, where `vmap` can reach them."""
-        params, state = self._task.init_with_state(key)
+        return self._rescaled(*self._task.init_with_state(key))
+
+    def _init_episode(self, key: Generator) -> tuple[Tree, Tree]:
+        if type(self).init_with_state is not ReparamWeights.init_with_state:
+            return self.init_with_state(key)
+        return self._rescaled(*self._task._init_episode(key))
+
+    def _rescaled(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
         scales = tree_map(lambda p, c: torch.as_tensor(c, dtype=p.dtype, device=p.device), params, self._scales(params))
         return tree_map(torch.div, params, scales), {"scales": scales} | ({} if state is None else {"task": state})
 
@@ -88,7 +95,7 @@ class ReparamWeightsFamily(TaskFamily):
         self._family, self._level = task_family, level
         self._log_range = math.log(param_scale_range[0]), math.log(param_scale_range[1])
         self.datasets, self.name = task_family.datasets, f"reparam_{task_family.name}"
-        self._tensor_count = len(tree_leaves(task_family.sample_task(Generator()).init_with_state(Generator())[0]))
+        self._tensor_count = len(tree_leaves(task_family.sample_task(Generator())._init_episode(Generator())[0]))
 
     def sample(self, key: Generator) -> Tree:
         """The family's own configuration, with the scales, or at the level "parameter" their seed."""

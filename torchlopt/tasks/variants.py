@@ -26,8 +26,8 @@ def pretrained(task: ModuleTask, steps: int, lr: float = 0.01) -> ModuleTask:
     optimizer = torch.optim.Adam(module.parameters(), lr)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     with drawing_from(stream("pretraining")):
-        for x, y in map(task.datasets.train, itertools.repeat(key, steps)):
-            task.loss_fn(module(x), y).backward()
+        for batch in map(task.datasets.train, itertools.repeat(key, steps)):
+            task._loss_of(module, batch).backward()
             optimizer.step()
             optimizer.zero_grad()
             decay.step()

@@ -15,7 +15,7 @@ _ALL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.M
 class FusedAttention(TorchFunctionMode):
     """Joins the particles to the batch axis of `scaled_dot_product_attention`, which then picks its own kernel.
 
-    With dropout it does not, since partners must draw the same masks.
+    With dropout, where partners must draw the same masks, it takes plain operations that `vmap` can batch.
 
     Args:
         shortest: Leave sequences with fewer keys than this to the plain operations.
@@ -28,6 +28,10 @@ class FusedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
             return self._attend(*args, **kwargs or {})
+        # Older versions of torch cannot look inside it, and keep their plain operations.
+        if func is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs or {})
         return func(*args, **kwargs or {})
 
     def _attend(
@@ -44,9 +48,22 @@ class FusedAttention(TorchFunctionMode):
         is_usual = all(each.ndim == 4 and len(each) == len(query) for each in (query, key, value))
         # Inside `grad` or `vjp` a tensor is wrapped once more, and that transform would need a backward of ours.
         is_mapped = any(is_batchedtensor(each) for each in (query, key, value))
-        if dropout_p or not (is_usual and is_mapped) or key.shape[-2] < self._shortest:
-            return F.scaled_dot_product_attention(*tensors, dropout_p, **options)
+        if dropout_p:
+            return _with_dropout(query, key, value, attn_mask, dropout_p, options)
+        if not (is_usual and is_mapped) or key.shape[-2] < self._shortest:
+            return F.scaled_dot_product_attention(*tensors, **options)
         return _Joined.apply(*tensors, options)
+
+
+def _with_dropout(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, share: float, options: dict[str, Any]
+) -> Tensor:
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+    _, weights = torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, **options)
+    if options.get("enable_gqa"):
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    return F.dropout(weights, share) @ value
 
 
 class _Joined(torch.autograd.Function):

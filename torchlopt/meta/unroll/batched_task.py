@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Generator, Tensor
@@ -15,7 +16,7 @@ from torchlopt._random import drawing_from, stream
 from torchlopt._replay import Replayed
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_stack
 from torchlopt.meta.unroll.attention import FusedAttention
-from torchlopt.meta.unroll.slots import device_of
+from torchlopt.meta.unroll.slots import device_of, repeated
 from torchlopt.tasks.base import TaskFamily
 
 # On a CPU, Inductor's own code for attention is the faster one below about this many keys.
@@ -37,8 +38,8 @@ class BatchedTask:
     Partners see the same random draws, and slots see different ones.
     """
 
-    # A default for objects that were pickled without it.
-    _autocast = None
+    # Defaults for objects that were pickled without them.
+    _autocast, _is_coaxed = None, False
 
     def __init__(
         self, family: TaskFamily, aux_key: str | None, replay: bool, autocast: torch.dtype | None = None
@@ -97,13 +98,12 @@ class BatchedTask:
         with sdpa_kernel(SDPBackend.MATH), FusedAttention(shortest_fused), self._precision(device_of(params)):
             if self._can_batch is not None:
                 return (self._batched if self._can_batch else self._looped)(*arguments)
-            try:
-                scores = self._batched(*arguments)
-                self._can_batch = True
-            except RuntimeError as error:
-                cause = str(error).partition("\n")[0]
-            if self._can_batch:
-                return scores
+            for self._is_coaxed in (False, True):
+                try:
+                    scores, self._can_batch = self._batched(*arguments), True
+                    return scores
+                except RuntimeError as error:
+                    cause = str(error).partition("\n")[0]
             scores = self._looped(*arguments)
         self._can_batch = False
         warnings.warn(
@@ -161,11 +161,17 @@ class BatchedTask:
         return score
 
     def _batched(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
-        with drawing_from(stream(seed, device=device_of(params))) as key:
-            over_slots = torch.func.vmap(
-                self._score(key), (0, 0, 0, None if data is None else 0), randomness="different"
-            )
-            return torch.func.vmap(over_slots, (None, 0, 0, None), randomness="same")(cfgs, params, model_state, data)
+        # A second attempt. Hugging Face's models do not branch on their masks once they are told that they are traced.
+        # And frozen layers give activations that a partner may add to in place only if it has data of its own.
+        traced = (
+            mock.patch.object(torch.compiler, "is_compiling", return_value=True) if self._is_coaxed else nullcontext()
+        )
+        data_axis = None if data is None else 0
+        data = repeated(data, len(tree_leaves(params)[0])) if self._is_coaxed else data
+        with drawing_from(stream(seed, device=device_of(params))) as key, traced:
+            over_slots = torch.func.vmap(self._score(key), (0, 0, 0, data_axis), randomness="different")
+            over_partners = None, 0, 0, data_axis if self._is_coaxed else None
+            return torch.func.vmap(over_slots, over_partners, randomness="same")(cfgs, params, model_state, data)
 
     def _looped(self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int) -> Scores:
         first = tree_leaves(params)[0]

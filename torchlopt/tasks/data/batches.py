@@ -1,6 +1,6 @@
 """Batches as functions of a generator. No iterator holds a position that a checkpoint would miss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -86,19 +86,45 @@ class DatasetBatches:
         *rows, seed = torch.randint(2**62, (self.batch_size + 1,), generator=key, device=key.device).tolist()
         # Augmentation inside __getitem__ draws from the CPU's global generator.
         with drawing_from(Generator().manual_seed(seed)):
-            return default_collate([self.dataset[row % len(self.dataset)] for row in rows])
+            return default_collate([_plain(self.dataset[row % len(self.dataset)]) for row in rows])
 
 
 def batches_of(data: Any, batch_size: int) -> Split:
-    """The split that draws from a tuple of tensors or arrays, or from a `Dataset`."""
+    """The split that draws from a tuple or a dict of tensors or arrays, or from a `Dataset`."""
     check_count("batch_size", batch_size)
     if type(data) is TensorDataset:
         data = data.tensors
+    # A dict with numbers as its keys is a Dataset.
+    if isinstance(data, Mapping) and all(isinstance(name, str) for name in data):
+        return TensorBatches(_columns(data), batch_size)
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple | list):
-        return TensorBatches(tree_map(torch.as_tensor, tuple(data)), batch_size)
+        parts = (_columns(part) if _is_foreign_dict(part) else part for part in data)
+        return TensorBatches(tree_map(torch.as_tensor, tuple(parts)), batch_size)
     if isinstance(data, Tensor) or (isinstance(data, tuple) and all(isinstance(part, Tensor) for part in data)):
         raise TypeError("The data must be a pair (x, y). For a task with no targets, pass (x, x).")
     return DatasetBatches(data, batch_size)
+
+
+def _is_foreign_dict(value: Any) -> bool:
+    """Such as a tokenizer's output, which pytrees do not open."""
+    return isinstance(value, Mapping) and not isinstance(value, dict)
+
+
+def _plain(item: Any) -> Any:
+    """A dict's lists of numbers become tensors. Collated as they are, they would be transposed."""
+    return _columns(item) if isinstance(item, Mapping) else item
+
+
+def _columns(data: Mapping[str, Any]) -> dict[str, Tensor]:
+    columns = {}
+    for name, values in data.items():
+        try:
+            columns[name] = torch.as_tensor(values)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"The data's {name!r} is not an array of numbers ({error}). Pad it to one length, or leave it out."
+            ) from None
+    return columns
 
 
 def draw_batches(split: Split, key: Generator, count: int, device: torch.device) -> Tree:
