@@ -58,7 +58,7 @@ def train(name: str, adamw_lr: float | None, seed: int) -> Iterator[Check]:
     def loss_on(split: Any) -> float:
         fixed = torch.Generator().manual_seed(99)
         batches = (split(fixed) for _ in range(CHECK_BATCHES[name]))
-        loss = statistics.fmean(float(task.loss_fn(model(x), y)) for x, y in batches)
+        loss = statistics.fmean(float(task._loss_of(model, (x, y))) for x, y in batches)
         return loss if math.isfinite(loss) else math.inf
 
     peak, seconds, steps = optimizer.param_groups[0]["lr"], 0.0, 0
@@ -68,7 +68,7 @@ def train(name: str, adamw_lr: float | None, seed: int) -> Iterator[Check]:
             optimizer.param_groups[0]["lr"] = peak * min(0.01 + 50 * seconds / BUDGET, 1 - seconds / BUDGET)
             x, y = task.datasets.train(key)
             optimizer.zero_grad()
-            task.loss_fn(model(x), y).backward()
+            task._loss_of(model, (x, y)).backward()
             optimizer.step()
             seconds, steps = time.thread_time() - start, steps + 1
         valid_loss = loss_on(task.datasets.outer_valid) if until == BUDGET else None

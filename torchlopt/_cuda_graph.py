@@ -24,12 +24,16 @@ def refuse_capture(device: torch.device, cause: str, cure: str) -> None:
 
 def write_(target: Tensor, numbers: Sequence[float]) -> None:
     """Fill the vector `target` from the host."""
-    if is_capturing(target.device):
+    if is_capturing(target.device) or (target.is_cuda and _is_being_recorded()):
         # A captured copy would read the host's memory again at each replay. These travel as arguments of kernels.
         torch._foreach_add_(target.zero_().split(1), list(numbers))
     else:
         source = torch.tensor(numbers, dtype=target.dtype, device="cpu", pin_memory=target.is_cuda)
         target.copy_(source, non_blocking=target.is_cuda)
+
+
+def _is_being_recorded() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

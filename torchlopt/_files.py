@@ -127,11 +127,11 @@ def _check_header(path: Path, kind: FileFormat) -> None:
 
 
 def check_stamp(file: Any, kind: FileFormat) -> None:
-    """Refuse an open file of another format or version."""
+    """Refuse an open file of another format, or of a later version."""
     metadata = file.metadata() or {}
     if (found := metadata.get("format")) != kind.name:
         raise ValueError(f"It is a safetensors file of the format {found!r}, not {kind.name!r}. Check the path.")
-    if (version := metadata.get("format_version")) != str(kind.version):
+    if (version := metadata.get("format_version")) not in [str(n + 1) for n in range(kind.version)]:
         raise ValueError(
             f"It has format version {version}, and this torchlopt reads {kind.version}. Upgrade torchlopt."
         )

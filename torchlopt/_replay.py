@@ -85,7 +85,7 @@ class Replayed:
 
     def recording_for(self, *arguments: Tree) -> Callable[[], Tree] | None:
         """The call on these arguments as a replay, or None if the function must be run itself."""
-        signature = gather_forms(arguments, leaves := [])
+        signature = gather_forms(arguments, leaves := list[Any]())
         recording = self._recordings.get(signature, False)
         if recording is False:
             # Shapes that keep changing would spend more on recording than replays save.

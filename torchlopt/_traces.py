@@ -77,6 +77,8 @@ def compiled(trace: GraphModule, leaves: list[Any]) -> Callable[..., list[Any]]:
     examples = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in (*constants, *leaves)]
     # Without "deterministic" a GPU's reductions are tuned by the clock, and a resumed run would round otherwise.
     options = {"fallback_random": True, "deterministic": True, "size_asserts": False}
+    # vmap's reshapes around a convolution undo channels-last, and the mixture is several times slower.
+    options["layout_optimization"] = False
     with torch.no_grad():
         program: Any = torch._inductor.compile(trace, examples, options)
     return lambda *arguments: program(*constants, *arguments)
@@ -99,7 +101,7 @@ def _scatter_pooled_gradients(trace: GraphModule) -> None:
 
 def _lift_constants(trace: GraphModule) -> list[Tensor]:
     """Make them the first arguments, so that Inductor neither hashes a frozen model nor copies it into its cache."""
-    graph, constants, arguments = trace.graph, [], {}
+    graph, constants, arguments = trace.graph, list[Tensor](), {}
     first = next(iter(graph.nodes))
     for node in list(graph.find_nodes(op="get_attr")):
         if any(user.target is aten.lift_fresh_copy.default for user in node.users):

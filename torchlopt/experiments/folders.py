@@ -16,8 +16,8 @@ from torch.utils.tensorboard import SummaryWriter
 from torchlopt.experiments.errors import RunError
 
 CHECKPOINT = "checkpoint.safetensors"
-_OUTCOMES = ("result.json", "weights.safetensors", "best.safetensors")
-_COMPANIONS = ("losses.json", "config.yaml", "inputs.json", "traceback.txt", "events.out.tfevents.*")
+_OUTCOMES = ("result.json", "weights.safetensors", "best.safetensors", "averaged.safetensors")
+_COMPANIONS = ("losses.json", "config.yaml", "inputs.json", "traceback.txt", "episode*.json", "events.out.tfevents.*")
 
 
 def locked(folder: Path, wait: bool = False) -> AbstractContextManager[Any]:

@@ -49,10 +49,11 @@ def build_families(config: DictConfig, section: str) -> dict[str, TaskFamily]:
     return {name: task if isinstance(task, TaskFamily) else single_task_to_family(task) for name, task in built.items()}
 
 
-def build_learner(config: DictConfig, rule: Rule, device: torch.device) -> meta.SingleMachineGradientLearner:
+def build_learner(
+    config: DictConfig, rule: Rule, device: torch.device, families: dict[str, TaskFamily]
+) -> meta.SingleMachineGradientLearner:
     """One estimator for each training task and repeat, shared out among the ranks if there are several."""
     check_count("repeats", config.repeats)
-    families = build_families(config, "train")
     if not families:
         raise ValueError("tasks.train is empty. Put at least one named task under it.")
     counts = Counter(family.name for family in families.values())

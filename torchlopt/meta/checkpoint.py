@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchlopt._files import FileFormat, existing_file, json_entry, open_tensor_file, shapes_in, write_tensor_file
 from torchlopt._tree import Tree, tree_flatten_named
 from torchlopt.meta.records import GradientLearnerState, SingleMachineState
 
-CHECKPOINT = FileFormat("torchlopt-checkpoint", version=1, max_bytes=2**36, max_header_bytes=2**26)
+CHECKPOINT = FileFormat("torchlopt-checkpoint", version=2, max_bytes=2**36, max_header_bytes=2**26)
+_AVERAGE = "averaged_theta/"
 _CURE = "Point to the checkpoint.safetensors of an earlier run."
 
 
@@ -35,12 +37,18 @@ class OptCheckpoint(NamedTuple):
 
 def save_checkpoint(path: str | os.PathLike[str], checkpoint: OptCheckpoint) -> None:
     """Write `checkpoint`. A kill or a full disk leaves the earlier file whole."""
+    save_with_average(path, checkpoint, {})
+
+
+def save_with_average(path: str | os.PathLike[str], checkpoint: OptCheckpoint, average: Mapping[str, Tensor]) -> None:
+    """The same, with a running mean of theta, which must be of the same step."""
     names, leaves, _ = tree_flatten_named(checkpoint.state)
     tensors = {
         name: torch.as_tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
         for name, leaf in zip(names, leaves, strict=True)
         if leaf is not None
     }
+    tensors |= {_AVERAGE + name: value for name, value in average.items()}
     progress = {name: getattr(checkpoint, name) for name in OptCheckpoint._fields[2:]}
     write_tensor_file(
         path, CHECKPOINT, tensors, {"config": json.dumps(checkpoint.config), "progress": json.dumps(progress)}
@@ -64,19 +72,28 @@ def load_checkpoint(
                 f"Its run had another config: {'; '.join(changes)}. Restore that, or start in a new folder."
             )
         fields = {name: progress[name] for name in OptCheckpoint._fields[2:] if name in progress}
-        return OptCheckpoint(_filled(file, like, prefix=""), saved_config, **fields)
+        return OptCheckpoint(_filled(file, like, "", within="gradient_"), saved_config, **fields)
 
 
 def load_learner_state(path: str | os.PathLike[str], like: GradientLearnerState) -> GradientLearnerState:
     """Read only theta, the outer optimizer's state and the iteration."""
     with open_tensor_file(existing_file(path, _CURE), CHECKPOINT) as file:
-        return _filled(file, like, prefix="gradient_learner_state/")
+        return _filled(file, like, "gradient_learner_state/")
 
 
-def _filled(file: Any, like: Tree, prefix: str) -> Tree:
+def load_average(path: str | os.PathLike[str], theta: Tree) -> Tree:
+    """The running mean of theta, or `theta` itself if the run kept none."""
+    with open_tensor_file(existing_file(path, _CURE), CHECKPOINT) as file:
+        return _filled(file, theta, _AVERAGE) if any(name.startswith(_AVERAGE) for name in shapes_in(file)) else theta
+
+
+def _filled(file: Any, like: Tree, prefix: str, within: str | None = None) -> Tree:
     names, leaves, spec = tree_flatten_named(like)
     wanted = {prefix + name: leaf for name, leaf in zip(names, leaves, strict=True)}
-    saved = {name: shape for name, shape in shapes_in(file).items() if name.startswith(prefix)}
+    saved = {name: shape for name, shape in shapes_in(file).items() if name.startswith(within or prefix)}
+    if file.metadata()["format_version"] == "1":
+        # Each particle had a copy of the frozen weights that the task now holds.
+        saved = {name: shape for name, shape in saved.items() if name in wanted or "/model_state/" not in name}
     expected = {name: tuple(torch.as_tensor(leaf).shape) for name, leaf in wanted.items() if leaf is not None}
     if change := next(_differences(saved, expected), None):
         raise ValueError(f"It belongs to another rule, task, estimator or outer optimizer: the shape of {change}.")

@@ -59,7 +59,7 @@ def _widened(output: Tensor) -> Tensor:
 def _takes_keywords(module: nn.Module, inputs: Mapping[str, Any]) -> bool:
     """Whether `forward` names these inputs, or hands them on to a submodule that does, as adapters' wrappers do."""
     for each in module.modules():
-        names, required = _arguments(type(each))
+        names, required = _arguments(type(each).forward)
         if names:
             # A `forward` of one argument is taken to want the dict itself.
             return len(names) > 1 and bool(names & inputs.keys()) and required <= inputs.keys()
@@ -67,8 +67,8 @@ def _takes_keywords(module: nn.Module, inputs: Mapping[str, Any]) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _arguments(kind: Any) -> tuple[set[str], set[str]]:
+def _arguments(forward: Any) -> tuple[set[str], set[str]]:
     """The names of the arguments of `forward`, and those with no default, but for the labels."""
-    _, *arguments = inspect.signature(kind.forward).parameters.values()
+    _, *arguments = inspect.signature(forward).parameters.values()
     named = [each for each in arguments if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     return {each.name for each in named}, {each.name for each in named if each.default is each.empty} - {"labels"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchlopt._files import write_atomically
 from torchlopt.experiments.errors import RunError
-from torchlopt.experiments.report import page, plots, tables
+from torchlopt.experiments.report import meta_training, page, plots, tables
 from torchlopt.experiments.report.comparison import Comparison
 from torchlopt.experiments.results import FILE_NAME, Result
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         sys.argv[0], description=__doc__, epilog=_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("folders", nargs="+", type=Path, help="folders of runs or of sweeps")
+    parser.add_argument("folders", nargs="+", type=Path, help="folders of runs, of sweeps or of meta-training")
     parser.add_argument("--out", type=Path, help="where report.html and report.csv go; by default the first folder")
     parser.add_argument("--baseline", help="the optimizer that speed-ups are measured against; by default adam")
     parser.add_argument("--png", action="store_true", help="also write each plot as a PNG file")
@@ -33,23 +33,35 @@ def main() -> None:
 def write_report(folders: Sequence[Path], out: Path, baseline: str | None = None, png: bool = False) -> None:
     """Print the tables and the warnings, and write the files."""
     try:
-        comparison = Comparison(_results_in(folders), baseline)
-        figures = plots.figures(comparison)
-        files = {"report.html": page.page(comparison, figures), "report.csv": tables.as_csv(comparison)}
-        files |= {f"{name}.png": plots.rendered(figure, "png") for name, figure in figures.items() if png}
-        for name, content in files.items():
-            write_atomically(out / name, content)
+        meta_runs = [folder for folder in dict.fromkeys(folders) if meta_training.is_run(folder)]
+        results, reports = _results_in(folders), []
+        if results:
+            reports.append(_compare(results, baseline, png))
+        if meta_runs:
+            reports.append(meta_training.report(meta_runs, "meta-training" if results else "report", png))
+        for files, _ in reports:
+            for name, content in files.items():
+                write_atomically(out / name, content)
     except (ValueError, OSError) as error:
         raise RunError(str(error)) from None
-    print(tables.as_text(tables.by_task(comparison)), tables.as_text(tables.overall(comparison)), sep="\n\n")
-    print(*(f"Warning: {tables.printable(warning)}" for warning in comparison.warnings), sep="\n")
-    print(f"Wrote {out / 'report.html'} and {out / 'report.csv'}")
+    for files, text in reports:
+        html, csv, *_ = files
+        print(text, f"Wrote {out / html} and {out / csv}", sep="\n")
+
+
+def _compare(results: list[Result], baseline: str | None, png: bool) -> tuple[dict[str, bytes], str]:
+    comparison = Comparison(results, baseline)
+    figures, by_task = plots.figures(comparison), tables.by_task(comparison)
+    files = {"report.html": page.page(comparison, figures), "report.csv": tables.as_csv(by_task)}
+    files |= {f"{name}.png": plots.rendered(figure, "png") for name, figure in figures.items() if png}
+    warnings = (f"Warning: {tables.printable(warning)}" for warning in comparison.warnings)
+    return files, "\n".join([tables.as_text(by_task), "", tables.as_text(tables.overall(comparison)), *warnings])
 
 
 def _results_in(folders: Sequence[Path]) -> list[Result]:
     paths: dict[Path, None] = {}
     for folder in folders:
-        if not (found := sorted(folder.rglob(FILE_NAME))):
+        if not (found := sorted(folder.rglob(FILE_NAME))) and not meta_training.is_run(folder):
             raise ValueError(f"There is no {FILE_NAME} in or under {folder}. Name the out= folder of a run or a sweep.")
         paths |= dict.fromkeys(path.resolve() for path in found)
     if len(paths) > MAX_RUNS:

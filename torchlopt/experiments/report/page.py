@@ -40,25 +40,34 @@ def page(comparison: Comparison, figures: dict[str, Figure]) -> bytes:
         f"{len(comparison.results)} runs. Each optimizer is shown at the setting with the lowest final training loss, "
         f"as the median over its seeds. Speed-ups are over {comparison.baseline}, and 0 means never reaching its loss."
     )
-    parts = ["<h1>Optimizers compared</h1>", f"<p>{escape(method)}</p>", _table(tables.overall(comparison))]
-    parts += _listed("Warnings", comparison.warnings)
-    for name, figure in figures.items():
-        title, caption = _CAPTIONS[name]
-        picture = base64.b64encode(plots.rendered(figure, "svg")).decode()
-        parts += [f'<h2>{title}</h2><p>{caption}</p><img alt="{title}" src="data:image/svg+xml;base64,{picture}">']
-    parts += ["<h2>By task</h2>", _table(tables.by_task(comparison))]
-    parts += _listed("Run on", sorted({json.dumps(run.environment) for run in comparison.results if run.environment}))
-    head = '<!doctype html><html lang="en"><meta charset="utf-8"><title>Optimizers compared</title>'
-    return "\n".join([head, f"<style>{_STYLE}</style>", *parts, "</html>"]).encode()
+    parts = [f"<p>{escape(method)}</p>", table(tables.overall(comparison))]
+    parts += listed("Warnings", comparison.warnings)
+    parts += [picture(*_CAPTIONS[name], figure) for name, figure in figures.items()]
+    parts += ["<h2>By task</h2>", table(tables.by_task(comparison))]
+    parts += listed("Run on", sorted({json.dumps(run.environment) for run in comparison.results if run.environment}))
+    return document("Optimizers compared", parts)
 
 
-def _table(table: tables.Table) -> str:
+def document(title: str, parts: list[str]) -> bytes:
+    """A page of these parts, which are HTML."""
+    head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
+    return "\n".join([head, f"<style>{_STYLE}</style>", f"<h1>{title}</h1>", *parts, "</html>"]).encode()
+
+
+def picture(title: str, caption: str, figure: Figure) -> str:
+    """A section with one plot."""
+    title, caption = (escape(tables.printable(text)) for text in (title, caption))
+    encoded = base64.b64encode(plots.rendered(figure, "svg")).decode()
+    return f'<h2>{title}</h2><p>{caption}</p><img alt="{title}" src="data:image/svg+xml;base64,{encoded}">'
+
+
+def table(rows: tables.Table) -> str:
     def row(cells: list[object], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(tables.shown(cell))}</{tag}>" for cell in cells) + "</tr>"
 
-    return "\n".join(["<table>", row(table[0], "th"), *(row(cells, "td") for cells in table[1:]), "</table>"])
+    return "\n".join(["<table>", row(rows[0], "th"), *(row(cells, "td") for cells in rows[1:]), "</table>"])
 
 
-def _listed(title: str, items: list[str]) -> list[str]:
+def listed(title: str, items: list[str]) -> list[str]:
     lines = [f"<li>{escape(tables.printable(item))}</li>" for item in items]
     return [f"<h2>{title}</h2>", "<ul>", *lines, "</ul>"] if items else []

@@ -17,7 +17,7 @@ from torchlopt.experiments.report.comparison import LOSS, SECONDS, STEPS, Compar
 from torchlopt.experiments.report.tables import printable
 
 # Names are users' text, so they are never read as formulas.
-_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
 _COLUMNS = 4
 _PANEL_INCHES = 3.0, 2.2
 _UNITS = {STEPS: "steps", SECONDS: "seconds"}
@@ -30,7 +30,7 @@ def figures(comparison: Comparison) -> dict[str, Figure]:
         name: {"color": f"C{number % 10}", "linestyle": ["-", "--", ":", "-."][number // 10]}
         for number, name in enumerate(comparison.optimizers)
     }
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         found = {"profiles": _profiles(comparison, styles)}
         if any(contest.baseline for contest in comparison.contests):
             found["speed_up"] = _speed_ups(comparison, styles)
@@ -41,13 +41,13 @@ def figures(comparison: Comparison) -> dict[str, Figure]:
 
 def rendered(figure: Figure, kind: str) -> bytes:
     """The bytes of an SVG or PNG file."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure.savefig(file := io.BytesIO(), format=kind, dpi=90, metadata={"Date": None} if kind == "svg" else None)
     return file.getvalue()
 
 
-def _grid(
-    styles: Styles, rows: int, columns: int, panel: tuple[float, float], left: float = 0.8, **shared: bool
+def grid(
+    styles: Styles, rows: int, columns: int, panel: tuple[float, float], left: float = 0.8, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
     """Margins are set in inches, since an automatic layout takes longer than all the drawing."""
     width = max(panel[0] * columns + left, 6)
@@ -57,7 +57,7 @@ def _grid(
     margins = {"left": left / width, "right": 1 - 0.2 / width, "top": 1 - top / height, "bottom": 0.55 / height}
     axes = figure.subplots(
         rows, columns, squeeze=False, gridspec_kw=margins | {"wspace": 0.3, "hspace": 0.42}, **shared
-    )  # type: ignore[call-overload]
+    )
     handles = [Line2D([], [], **style) for style in styles.values()]
     figure.legend(handles, list(map(printable, styles)), loc="upper center", ncols=per_row, frameon=False)
     return figure, list(axes.flat)
@@ -68,7 +68,7 @@ def _for_each_task(
 ) -> Figure:
     count = len(comparison.contests)
     columns = min(count, _COLUMNS)
-    figure, panels = _grid(styles, math.ceil(count / columns), columns, _PANEL_INCHES)
+    figure, panels = grid(styles, math.ceil(count / columns), columns, _PANEL_INCHES)
     for number, (axes, contest) in enumerate(zip(panels, comparison.contests, strict=False)):
         draw(axes, contest, styles)
         # A fixed height spares the search for one.
@@ -129,7 +129,7 @@ def _plain_ticks(axis: Any, locator: ticker.Locator) -> None:
 
 
 def _profiles(comparison: Comparison, styles: Styles) -> Figure:
-    figure, panels = _grid(styles, 1, 2, (4.6, 3.2))
+    figure, panels = grid(styles, 1, 2, (4.6, 3.2))
     for axes, (axis, unit) in zip(panels, _UNITS.items(), strict=True):
         costs = {
             name: sorted(c.slowdown(c.entries[name], axis) for c in comparison.contests if name in c.entries)
@@ -150,7 +150,7 @@ def _speed_ups(comparison: Comparison, styles: Styles) -> Figure:
     contests = [contest for contest in comparison.contests if contest.baseline]
     labels = [printable(contest.name) for contest in contests]
     left = 0.3 + 0.075 * min(max(map(len, labels)), 50)
-    figure, panels = _grid(styles, 1, 2, (4.2, 1 + 0.24 * len(contests)), left, sharey=True)
+    figure, panels = grid(styles, 1, 2, (4.2, 1 + 0.24 * len(contests)), left, sharey=True)
     for axes, (axis, unit) in zip(panels, _UNITS.items(), strict=True):
         for name, style in styles.items():
             gains = [c.speed_up(c.entries[name], axis) if name in c.entries else None for c in contests]

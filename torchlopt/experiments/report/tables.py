@@ -62,10 +62,10 @@ def as_text(table: Table) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def as_csv(comparison: Comparison) -> bytes:
-    """`by_task`, with all digits. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+def as_csv(table: Table) -> bytes:
+    """With all digits. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     file = io.StringIO()
-    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in by_task(comparison))
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, row) for row in table)
     return file.getvalue().encode()
 
 

@@ -67,7 +67,7 @@ class _Unroll:
         state, outs = self._start(self._thetas) if segment[0] == 0 else state, []
         for k in segment:
             key, data = stream(self._seed, k), tree_index(self._datas, k)
-            state, out = self._step.unroll_step(self._thetas, state, key, data, self._weights.outer_state, True)
+            state, out = self._step._backprop_step(self._thetas, state, key, data, self._weights.outer_state)
             outs.append(out)
         return state, outs
 

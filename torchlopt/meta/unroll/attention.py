@@ -91,6 +91,7 @@ class _Joined(torch.autograd.Function):
         if mask is not None and (in_dims[3] is not None or (mask.ndim == 4 and len(mask) > 1)):
             mask = leading(mask, in_dims[3])
             mask = mask[(slice(None), *(None,) * (5 - mask.ndim))].expand(count, rows, -1, -1, -1).flatten(0, 1)
-        joined = *(tensor.flatten(0, 1) for tensor in tensors), mask
+        query, key, value = (tensor.flatten(0, 1) for tensor in tensors)
+        joined = query, key, value, mask
         is_mapped = any(each is not None and is_batchedtensor(each) for each in joined)
         return (_Joined.apply if is_mapped else _Joined.forward)(*joined, options).unflatten(0, (count, rows)), 0

@@ -67,7 +67,9 @@ class BatchedTask:
             self._scores(cfgs, params, model_state, data, 0)
         return bool(self._can_batch)
 
-    def unrecorded(self, method: str, cfgs: Tree, params: Tree, model_state: Tree, data: Any, compiled: bool) -> Any:
+    def unrecorded(
+        self, method: str, cfgs: Tree, params: Tree, model_state: Tree, data: Any, compiled: bool = False
+    ) -> Any:
         """`scores` or `gradients` as Python, for a recording that will be `compiled` or not."""
         is_fused_better = not compiled or device_of(params).type != "cpu"
         return getattr(self, f"_{method}")(

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ import torch
 class Graphs:
     """Runs each piece of work as it is the first time, which warms it up, and as a graph from then on.
 
-    A piece must leave its results in tensors that outlive it, since all the graphs share their memory.
+    The graphs share their memory, so what one piece allocates lasts only until another runs.
     Off CUDA it is simply called.
 
     Args:
@@ -20,24 +19,31 @@ class Graphs:
 
     def __init__(self, device: torch.device, name: str, obstacle: str | None = None) -> None:
         self._name, self._replays = name, dict[Hashable, Callable[[], None] | None]()
-        self._capturer = capturer_for(device)
+        self._capturer = _Capturer(device) if can_capture(device) else None
         if self._capturer is not None and obstacle is not None:
             self._give_up(obstacle)
+
+    @property
+    def captures(self) -> bool:
+        """Whether it makes graphs."""
+        return self._capturer is not None
 
     def run(self, label: Hashable, work: Callable[[], None]) -> None:
         """Do `work`, which is the same whenever `label` is."""
         if self._capturer is None:
-            return work()
+            work()
+            return
         if label not in self._replays:
             self._replays[label] = None
-            return self._capturer.warm_up(work)
+            self._capturer.warm_up(work)
+            return
         if (replay := self._replays[label]) is None:
             try:
                 replay = self._replays[label] = self._capturer.capture(work)
             except RuntimeError as error:
                 self._give_up(str(error).partition("\n")[0][:200])
-                return work()
-        return replay()
+                replay = work
+        replay()
 
     def _give_up(self, cause: str) -> None:
         self._capturer = None
@@ -76,6 +82,6 @@ class _Capturer:
         return graph.replay
 
 
-def capturer_for(device: torch.device) -> Any:
-    """What makes graphs on `device`, if anything can."""
-    return _Capturer(device) if device.type == "cuda" else None
+def can_capture(device: torch.device) -> bool:
+    """Whether `Graphs` makes graphs there."""
+    return device.type == "cuda"

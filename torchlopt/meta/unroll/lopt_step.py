@@ -1,5 +1,7 @@
 """The truncated step of a learned optimizer that trains a family of tasks."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from torchlopt._replay import NotReplayableError, warn_of_python
 from torchlopt._tree import Tree, tree_index, tree_map
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.meta.records import OuterState, TruncatedUnrollOut
+from torchlopt.meta.unroll import graphs
 from torchlopt.meta.unroll.batch_buffers import BatchBuffer, batch_stream
 from torchlopt.meta.unroll.batched_task import BatchedTask
+from torchlopt.meta.unroll.differentiable import ReplayedStep
 from torchlopt.meta.unroll.episodes import Episodes, checked_step_factors, of_slots, scale_steps
 from torchlopt.meta.unroll.particles import ParticleOptimizers, ParticleRule
 from torchlopt.meta.unroll.plan import Planner
@@ -44,7 +48,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         task_name: The label in metrics. By default the family's name.
         replay: Record the task's and the rule's operations once and replay them, on CUDA as a graph, which
             is faster. Turn it off if their Python code does something new from time to time.
-        compile: Have Inductor fuse what the ES estimators replay. That takes up to a minute, and on a CPU a C++
+        compile: Have Inductor fuse what is replayed. That takes about a minute, and on a CPU a C++
             compiler. It changes the rounding, and no random draw.
         autocast: Run the task under `torch.autocast` with this dtype, `torch.bfloat16`. The rule stays in float32.
         step_factor: Multiply the rule's step by a factor that it is not told, drawn anew for each episode: one for
@@ -54,6 +58,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
 
     # Defaults for objects that were pickled without them.
     _compile, _step_factors = False, None
+    _replayed: ReplayedStep | None = None
     _bound: tuple[Any, UnrollWindow | None] = None, None
 
     def __init__(
@@ -172,6 +177,18 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         optimizers = ParticleOptimizers(self._rule, thetas, in_place=True)
         return lambda state, key, data: self._advance(optimizers, state, key, data, outer_state)
 
+    def _backprop_step(
+        self, thetas: Tree, state: Tree, key: Generator, data: Any, outer_state: OuterState
+    ) -> tuple[Tree, TruncatedUnrollOut]:
+        # On a CPU a mere replay saves about what its second forward pass costs.
+        pays = self._compile or graphs.can_capture(device_of(thetas))
+        if not (self._tasks.replays and pays) or type(self).unroll_step is not VectorizedLOptTruncatedStep.unroll_step:
+            return super()._backprop_step(thetas, state, key, data, outer_state)
+        self._replayed = self._replayed or ReplayedStep(self._tasks.name, self._compile)
+        optimizers = ParticleOptimizers(self._rule, repeated(thetas, 1), in_place=False)
+        state, out = self._advance(optimizers, repeated(state, 1), key, data, outer_state, self._replayed)
+        return tree_index(state, 0), out._replace(loss=out.loss[0])
+
     def _alone(self, theta: Tree, theta_is_vector: bool) -> Tree:
         """theta with leading axes (1 partner, slots)."""
         return repeated(theta if theta_is_vector else repeated(theta, self.num_tasks), 1)
@@ -245,27 +262,46 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         # Never in place: a rule's state may hold one tensor twice, or a part of theta.
         return tree_map(lambda old, new: old.index_copy(1, due.to(old.device), new.to(old.dtype)), state, fresh)
 
+    def _train(self, carried: Tree, fixed: Tree, gradients: Callable[..., Any], step: Callable[..., Any]) -> Tree:
+        """One update of `carried`, and the meta-loss before it."""
+        params, factors = carried["params"], fixed.get("step_factors")
+        grads, scores = gradients(fixed["cfgs"], params, carried["model_state"], fixed.get("data"))
+        # A kernel overwrites the parameters.
+        params = params if factors is None else tree_map(Tensor.clone, params)
+        params, opt_state = step(grads, carried["opt_state"], params, scores.loss)
+        params = params if factors is None else scale_steps(carried["params"], params, factors)
+        return {"params": params, "model_state": scores.model_state, "opt_state": opt_state}, scores.meta_loss
+
+    def _train_unrecorded(self, carried: Tree, fixed: Tree) -> Tree:
+        step = partial(torch.func.vmap(self._rule.step_of_partner()), fixed["thetas"])
+        return self._train(carried, fixed, partial(self._tasks.unrecorded, "gradients"), step)
+
     def _advance(
-        self, optimizers: ParticleOptimizers, state: Tree, key: Generator, data: Any, outer_state: OuterState | None
+        self,
+        optimizers: ParticleOptimizers,
+        state: Tree,
+        key: Generator,
+        data: Any,
+        outer_state: OuterState | None,
+        replayed: ReplayedStep | None = None,
     ) -> tuple[Tree, TruncatedUnrollOut]:
         seed, episodes = draw_seed(key), self._episodes(outer_state)
         state = self._reset(episodes, optimizers.thetas, state, seed)
         device, cfgs = device_of(state["params"]), copied(tree_index(state["task_param"], 0))
         data = self._draw("train", seed, device) if data is None else data
-        grads, scores = self._tasks.gradients(cfgs, state["params"], state["model_state"], data, seed)
-        factors = state.get("step_factors")
-        # A kernel overwrites the parameters.
-        params = state["params"] if factors is None else tree_map(Tensor.clone, state["params"])
-        params, opt_state = optimizers.step(grads, state["opt_state"], params, scores.loss)
-        params = params if factors is None else scale_steps(state["params"], params, factors)
-        meta_loss = scores.meta_loss
+        carried, stepped = {name: state[name] for name in ("params", "model_state", "opt_state")}, None
+        fixed = {"thetas": optimizers.thetas, "cfgs": cfgs, "data": data, "step_factors": state.get("step_factors")}
+        fixed = {name: value for name, value in fixed.items() if value is not None}
+        if replayed is not None and self._tasks.can_batch(cfgs, state["params"], state["model_state"], data):
+            stepped = replayed(self._train_unrecorded, carried, fixed, seed)
+        gradients = partial(self._tasks.gradients, seed=seed)
+        carried, meta_loss = stepped or self._train(carried, fixed, gradients, optimizers.step)
         if self._meta_loss_split is not None:
             if self._meta_loss_split != "same_data":
                 data = self._draw(self._meta_loss_split, seed, device, purpose="score")
-            meta_loss = self._tasks.scores(cfgs, params, scores.model_state, data, seed + 1).meta_loss
+            meta_loss = self._tasks.scores(cfgs, carried["params"], carried["model_state"], data, seed + 1).meta_loss
         inner_step = state["inner_step"] + 1
         length, is_done = repeated(episodes.ends(state["length"][0], inner_step[0], seed), len(inner_step))
-        state = state | {"params": params, "model_state": scores.model_state, "opt_state": opt_state}
         mask = torch.ones(self.num_tasks, dtype=torch.bool, device=device)
         out = TruncatedUnrollOut(meta_loss, is_done[0].clone(), cfgs, inner_step[0].clone(), mask)
-        return state | {"inner_step": inner_step, "length": length, "is_done": is_done}, out
+        return state | carried | {"inner_step": inner_step, "length": length, "is_done": is_done}, out

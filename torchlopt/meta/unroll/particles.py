@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlopt._cuda_graph import is_capturing
 from torchlopt._replay import NotReplayableError, Recording, Replayed
 from torchlopt._tree import Tree, tree_flatten, tree_leaves
 from torchlopt.learned.kernels.steps import InPlaceStep
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.learned.tensorwise import TensorwiseRule
-from torchlopt.meta.unroll.slots import device_of, overwrite, same_forms
+from torchlopt.meta.unroll.slots import overwrite, same_forms
 from torchlopt.transform.base import apply_updates
 
 
@@ -62,8 +61,7 @@ class ParticleRule:
         replayed = self._recordings[function.__name__]
 
         def run(*arguments: Tree) -> Any:
-            # A recording would copy the rule's constants from the host, which a CUDA graph cannot hold.
-            replays = self._replay and not torch.is_grad_enabled() and not is_capturing(device_of(arguments))
+            replays = self._replay and not torch.is_grad_enabled()
             replay = replayed.recording_for(*arguments) if replays else None
             return replay() if replay else replayed.function(*arguments)
 
@@ -89,6 +87,7 @@ class BoundParticles:
 
     Attributes:
         state: What holds the rule's state from now on. A kernel lays some entries out anew.
+        recording: Of the plain code, if no kernel serves.
     """
 
     def __init__(
@@ -97,7 +96,8 @@ class BoundParticles:
         self._params, spec = tree_flatten(state["params"])
         fused = rule.fused_step(thetas)
         bound = fused.bind(spec.unflatten(grads), state["opt_state"], state["params"]) if fused else None
-        self._kernel, self.state = bound or (None, state["opt_state"])
+        self._kernel, self.state = (None, state["opt_state"]) if bound is None else bound
+        self.recording: Recording | None = None
         if self._kernel is not None:
             self._present = [place for place, param in enumerate(self._params) if param.numel()]
             self._params = [self._params[place] for place in self._present]
@@ -110,11 +110,9 @@ class BoundParticles:
             thetas, state, params = fixed_spec.unflatten(leaves[len(grads) :])
             return target_spec.flatten_up_to(step(thetas, spec.unflatten(leaves[: len(grads)]), state, params, loss))
 
-        arguments, is_cuda = [loss, *grads, *self._fixed], loss.is_cuda
-        recording = Recording(flat, arguments, compiled and not is_cuda)
-        # The recording has vetted the code. A graph captures it as it is, since it writes its constants on the device.
-        self._step = flat if is_cuda else recording.flat
-        if not same_forms(self._step(*arguments), self._targets):
+        arguments = [loss, *grads, *self._fixed]
+        self.recording = Recording(flat, arguments, compiled)
+        if not same_forms(self.recording.flat(*arguments), self._targets):
             raise NotReplayableError("a step changes the shapes or the dtypes of the rule's state")
 
     def reload_theta(self) -> None:
@@ -124,7 +122,7 @@ class BoundParticles:
 
     def step(self, grads: list[Tensor], loss: Tensor) -> None:
         """The gradients must lie as those that it was bound with."""
-        if self._kernel is None:
-            overwrite(self._targets, self._step(loss, *grads, *self._fixed))
-        else:
+        if self._kernel is not None:
             self._kernel.step(self._params, [grads[place] for place in self._present], loss)
+        elif self.recording is not None:
+            overwrite(self._targets, self.recording.flat(loss, *grads, *self._fixed))

@@ -40,7 +40,7 @@ def overwrite(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         if value is not target
     ]
     if pairs:
-        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        torch._foreach_copy_([target for target, _ in pairs], [value for _, value in pairs])
 
 
 def along(values: Tensor, leaf: Tensor, axis: int = 0) -> Tensor:

@@ -169,6 +169,12 @@ class VectorizedTruncatedStep(TruncatedStep):
     def _check_never_ends(self, estimator: str) -> None:
         """Refuse a step that is known to end episodes by itself."""
 
+    def _backprop_step(
+        self, thetas: Tree, state: Tree, key: Generator, data: Any, outer_state: OuterState
+    ) -> tuple[Tree, TruncatedUnrollOut]:
+        """`unroll_step` with a theta for each slot, for code that takes only first derivatives of it."""
+        return self.unroll_step(thetas, state, key, data, outer_state, True)
+
     def _unroll(self, unroll: Unroll, state: Tree, first: int = 0) -> Work[Tree]:
         """The state after the steps from `first` on, outside autograd. `state` is not changed."""
         state, step = copied(state), self._partner_step(unroll.thetas, unroll.outer_state)

@@ -74,7 +74,7 @@ class UnrollWindow:
         self._state["opt_state"] = self._rule.state
         self._leaves, self._spec = tree_flatten(self._state)
         self._losses = meta_loss.new_zeros(self.capacity, *meta_loss.shape)
-        recordings = [program.recording for program in (self._gradients, self._scores) if program is not None]
+        recordings = [each.recording for each in (self._gradients, self._scores, self._rule) if each and each.recording]
         self._draws = any(recording.draws for recording in recordings)
         operation = next(filter(None, (recording.host_operation for recording in recordings)), None)
         self._graphs = Graphs(self._device, tasks.name, operation and f"its {operation} needs the host")
