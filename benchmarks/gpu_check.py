@@ -2,7 +2,7 @@
 
     python benchmarks/gpu_check.py [part ...]
 
-Each part of gpu_parts.py is a process with a time limit, and the rows that it printed stand even if it then fails.
+Each part is a process with a time limit, and the rows that it printed stand even if it then fails.
 Without a GPU all run at toy size under Triton's interpreter, where times mean nothing and are not judged.
 """
 
@@ -28,6 +28,7 @@ STAGES = [
         "elementwise_tests": 160,
         "optimizer_tests": 160,
         "other_tests": 160,
+        "meta_tests": 160,
         "training": 160,
         "counts": 160,
     },
@@ -35,6 +36,8 @@ STAGES = [
     {"training_step": 45},
     {"kfac": 85},
     {"kfac_jax": 50},
+    {"meta_jax": 80},
+    {"meta_helm": 40},
 ]
 # The interpreter is slow, and the machine may have two cores.
 TOY_SLOWNESS = 5
@@ -87,7 +90,8 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()!r}")
 
     def run(name: str, limit: float) -> list[Row]:
-        command = [sys.executable, str(Path(__file__).with_name("gpu_parts.py")), name]
+        script = "gpu_meta.py" if name in ("meta_jax", "meta_helm") else "gpu_parts.py"
+        command = [sys.executable, str(Path(__file__).with_name(script)), name]
         return run_part(name, command, limit if has_gpu else limit * TOY_SLOWNESS)
 
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="2" if has_gpu else "1")

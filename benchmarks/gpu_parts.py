@@ -100,7 +100,11 @@ def optimizer_tests() -> None:
 
 
 def other_tests() -> None:
-    _pytest("Tests of K-FAC and meta-training", "cuda", "replays_equal", "tests/kfac", "tests/meta")
+    _pytest("Tests of K-FAC", "cuda", "replays_equal", "tests/kfac")
+
+
+def meta_tests() -> None:
+    _pytest("Tests of meta-training", "cuda and not compiling", "reads_nothing or one_launch", "tests/meta")
 
 
 def training() -> None:

@@ -153,6 +153,6 @@ def _same_constants(first: torch.fx.GraphModule, second: torch.fx.GraphModule) -
             a, b = getattr(first, node.target), getattr(second, node.target)
             if not isinstance(a, Tensor) or a.layout != torch.strided:
                 return False
-            if a is not b and (a.is_meta or not torch.equal(a, b)):
+            if not (a is b or a.is_meta or torch.equal(a, b)):
                 return False
     return True

@@ -1,5 +1,6 @@
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers import randn
 from torchlopt import meta, tasks
@@ -59,3 +60,17 @@ def estimates(estimator, theta, count, seed=0, frozen=()):
         found.append(estimator.compute_gradient_estimate(weights, key, state, with_summary=True))
         state = found[-1][0].unroll_state
     return found
+
+
+class Operations(TorchDispatchMode):
+    """Lists the operations that run, and the dtypes of the matrix products."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.products = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(str(func))
+        if func is torch.ops.aten.bmm.default:
+            self.products.add(args[0].dtype)
+        return func(*args, **kwargs or {})

@@ -36,7 +36,7 @@ def _table():
     return inputs, inputs[:, :2] - inputs[:, 1:]
 
 
-def learner(name):
+def learner(name, replay=False):
     rule_name, lengths, estimator = ESTIMATORS[name]
     rule = RULES[rule_name]
     task = tasks.ModuleTask(filled(nn.Linear(3, 2), 0.5), nn.MSELoss(), _table(), batch_size=4)
@@ -44,7 +44,7 @@ def learner(name):
     if name == "truncated_es":
         family = tasks.ReparamWeightsFamily(family, "tensor", (0.5, 2.0))
     lengths = lengths or meta.NeverEndingTruncationSchedule()
-    step = meta.VectorizedLOptTruncatedStep(family, rule, lengths, num_tasks=2, replay=False)
+    step = meta.VectorizedLOptTruncatedStep(family, rule, lengths, num_tasks=2, replay=replay)
     # A large eps, or Adam would turn the rounding in a tiny meta-gradient into a full step.
     return meta.SingleMachineGradientLearner(StoredWeights(rule), [estimator(step)], torchlopt.adam(0.1, eps=0.1))
 

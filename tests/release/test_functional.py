@@ -13,11 +13,15 @@ def from_checkpoint(name, folder):
     return learner, checkpoint
 
 
+def in_whole_windows(name, folder):
+    return functional.learner(name, replay=True), from_checkpoint(name, folder)[1]
+
+
 def from_pickle(name, folder):
     return stored.load("functional", f"{name}.pickled.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("restore", [from_checkpoint, from_pickle])
+@pytest.mark.parametrize("restore", [from_checkpoint, in_whole_windows, from_pickle])
 @pytest.mark.parametrize("name", functional.ESTIMATORS)
 def test_meta_training_goes_on(name, restore, tmp_path):
     learner, checkpoint = restore(name, tmp_path)

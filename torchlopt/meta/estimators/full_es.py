@@ -114,7 +114,8 @@ class FullES(WholeEpisodeEstimator):
             nonlocal score, count
             losses, masks = counted(outs._replace(mask=outs.mask.unsqueeze(1)))
             if self.loss_type == "avg":
-                score, count = score + losses.sum(0), count + masks.sum(0)
+                # Step by step, so that the bits do not depend on how many steps come at once.
+                score, count = sum(losses, score), count + masks.sum(0)
             elif self.loss_type == "min":
                 score = torch.minimum(torch.where(masks, losses, math.inf).amin(0), score)
             elif self.loss_type == "last":

@@ -90,7 +90,9 @@ class BatchedTask:
         if replays and (replay := self._replays[method].recording_for(*arguments)):
             with drawing_from(stream(seed, device=device_of(params))):
                 return replay()
-        return getattr(self, method)(*arguments, seed)
+        # Whoever differentiates a score may do so twice.
+        is_watched = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in tree_leaves(params))
+        return getattr(self, method)(*arguments, seed, math.inf if is_watched else 0)
 
     def _scores(
         self, cfgs: Tree, params: Tree, model_state: Tree, data: Any, seed: int, shortest_fused: float = 0

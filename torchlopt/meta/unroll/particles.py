@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchlopt._replay import NotReplayableError, Recording, Replayed
 from torchlopt._tree import Tree, tree_flatten, tree_leaves
+from torchlopt.learned.kernels.bound import BoundKernel
 from torchlopt.learned.kernels.steps import InPlaceStep
 from torchlopt.learned.rule import Rule, rule_name
 from torchlopt.learned.tensorwise import TensorwiseRule
@@ -96,6 +97,7 @@ class BoundParticles:
         self._params, spec = tree_flatten(state["params"])
         fused = rule.fused_step(thetas)
         bound = fused.bind(spec.unflatten(grads), state["opt_state"], state["params"]) if fused else None
+        self._kernel: BoundKernel | None
         self._kernel, self.state = (None, state["opt_state"]) if bound is None else bound
         self.recording: Recording | None = None
         if self._kernel is not None:

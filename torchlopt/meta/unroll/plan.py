@@ -94,7 +94,7 @@ class Planner:
     def _tick(self, seed: int) -> None:
         self.steps, self._inner_step = self.steps + 1, self._inner_step + 1
         self._length, self._is_done = self._episodes.ends(self._length, self._inner_step, seed)
-        self._due = self._is_done.numpy().nonzero()[0].tolist()
+        self._due = self._is_done.nonzero()[:, 0].tolist()
         if self._due and self._unroll.renew is not None:
             self.thetas = self._unroll.renew(self._is_done)
 

@@ -60,9 +60,11 @@ class UnrollWindow:
         self._params, self._model_state = (tree_leaves(self._state[name]) for name in ("params", "model_state"))
         self._cursor = torch.zeros(1, dtype=torch.int64, device=self._device)
         self._gradients = _TaskProgram(tasks, "gradients", self._state, buffers[0], self._cursor, compiled)
+        # Lends its state to the global generator while the steps draw from that.
+        self._key = stream(0, device=self._device)
         self._phases: list[Callable[[], None]] = [self._train]
         self._scores = None
-        with drawing_from(stream(0, device=self._device)):
+        with drawing_from(self._key):
             grads, loss, meta_loss, model_state = self._gradients()
             if scores_after:
                 self._scores = _TaskProgram(tasks, "scores", self._state, buffers[-1], self._cursor, compiled)
@@ -112,7 +114,7 @@ class UnrollWindow:
     def _take_steps(self, seeds: list[int], as_one: bool) -> None:
         if self._draws:
             # A graph follows the generator's seed at its launch, so each phase that has its own seed is one launch.
-            with drawing_from(stream(0, device=self._device)) as generator:
+            with drawing_from(self._key) as generator:
                 for seed in seeds:
                     for number, phase in enumerate(self._phases):
                         generator.manual_seed(seed_of(seed + number))
