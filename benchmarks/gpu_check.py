@@ -8,6 +8,7 @@ Without a GPU all run at toy size under Triton's interpreter, where times mean n
 
 import argparse
 import json
+import math
 import os
 import signal
 import subprocess
@@ -39,6 +40,8 @@ STAGES = [
     {"meta_jax": 80},
     {"meta_helm": 40},
 ]
+# All stages together, unless parts are named. Few parts should need all of their own limit.
+TOTAL_SECONDS = 470
 # The interpreter is slow, and the machine may have two cores.
 TOY_SLOWNESS = 5
 
@@ -89,10 +92,14 @@ def main() -> None:
     if unknown := set(chosen) - set(known):
         parser.error(f"there is no part {unknown.pop()!r}")
 
+    deadline = time.monotonic() + TOTAL_SECONDS if has_gpu and chosen == known else math.inf
+
     def run(name: str, limit: float) -> list[Row]:
         script = "gpu_meta.py" if name in ("meta_jax", "meta_helm") else "gpu_parts.py"
         command = [sys.executable, str(Path(__file__).with_name(script)), name]
-        return run_part(name, command, limit if has_gpu else limit * TOY_SLOWNESS)
+        if (left := deadline - time.monotonic()) < 5:
+            return [Row(name, "no time was left: run it by name", "runs to its end", False)]
+        return run_part(name, command, round(min(limit, left)) if has_gpu else limit * TOY_SLOWNESS)
 
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="2" if has_gpu else "1")
     rows = []
