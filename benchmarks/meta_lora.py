@@ -51,6 +51,7 @@ def measure(kind: str, rows: int, length: int) -> tuple[float, float, float]:
     load, text = transformers.GPT2LMHeadModel.from_pretrained, pydoc_data.topics.topics["specialnames"]
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(NAME)(text, verbose=False).input_ids)
     ids, before = ids.unfold(0, length, length), megabytes("VmRSS")
+    torch.manual_seed(0)
     model, key = with_adapters(load(NAME)), torch.Generator().manual_seed(0)
     if kind == "plain":
         optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad])

@@ -34,7 +34,9 @@ class Recording:
     Args:
         compiled: Fuse the operations with Inductor, which changes their rounding.
         is_vetted: The function is known not to read Python's state, so one trace is enough.
-        may_reorder: Products may be arranged otherwise, which may change their rounding.
+        may_reorder: Products and softmaxes may be arranged otherwise, which may change their rounding.
+        may_be_large: Trace on shapes alone if that works. Among real activations the trace's small objects would
+            keep the heap from shrinking, at a cost of twice their size.
 
     Attributes:
         draws: Whether it draws random numbers.
@@ -48,10 +50,18 @@ class Recording:
         compiled: bool = False,
         is_vetted: bool = False,
         may_reorder: bool = False,
+        may_be_large: bool = False,
     ) -> None:
-        trace, self._spec = _trace(function, leaves, is_vetted)
+        try:
+            trace, self._spec = _trace(function, leaves, is_vetted, on_shapes=may_be_large)
+        except NotReplayableError:
+            if not may_be_large:
+                raise
+            trace, self._spec = _trace(function, leaves, is_vetted, on_shapes=False)
         if may_reorder:
             _traces.transpose_products(trace)
+        if may_reorder and not compiled:
+            _traces.widen_softmaxes(trace)
         _traces.simplify(trace)
         self.draws, self.host_operation = _traces.draws(trace), _traces.host_operation(trace)
         self.flat: Callable[..., list[Any]] = _traces.compiled(trace, leaves) if compiled else trace.forward
@@ -107,7 +117,9 @@ class Replayed:
             warn_of_python(self._name, cause)
 
 
-def _trace(function: Callable[..., Tree], leaves: list[Any], is_vetted: bool) -> tuple[torch.fx.GraphModule, TreeSpec]:
+def _trace(
+    function: Callable[..., Tree], leaves: list[Any], is_vetted: bool, on_shapes: bool
+) -> tuple[torch.fx.GraphModule, TreeSpec]:
     """Trace twice. A function that reads Python's own state, such as a counter, shows it by differing."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -124,8 +136,9 @@ def _trace(function: Callable[..., Tree], leaves: list[Any], is_vetted: bool) ->
     try:
         with GlobalDraws(_device_of(leaves)).repeated(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            first = make_fx(flat)(*examples)
-            second = first if is_vetted else make_fx(flat)(*examples)
+            mode: Any = {"tracing_mode": "fake", "_allow_non_fake_inputs": True} if on_shapes else {}
+            first = make_fx(flat, **mode)(*examples)
+            second = first if is_vetted else make_fx(flat, **mode)(*examples)
     except Exception as error:
         # Whatever cannot be traced runs eagerly, and a real fault is raised there.
         first_line = str(error).partition("\n")[0][:200]

@@ -44,6 +44,31 @@ def transpose_products(trace: GraphModule) -> None:
             node.replace_all_uses_with(shaped)
 
 
+def widen_softmaxes(trace: GraphModule) -> None:
+    """On a CPU, ATen's log-softmax over fewer classes than a vector has lanes is scalar code, five times as slow."""
+    graph = trace.graph
+    for node in graph.nodes:
+        if (wider := _WIDER.get(node.target)) is not None and (value := node.meta["val"]).is_cpu and value.ndim > 1:
+            is_last = node.args[-2] % value.ndim == value.ndim - 1
+            if is_last and value.shape[-1] < _LANES <= value.shape[-2] and value.dtype is torch.float32:
+                node.target, node.args = wider, node.args[:-2]
+
+
+def _log_softmax_across(x: Tensor) -> Tensor:
+    return x.mT.log_softmax(-2).mT.contiguous()
+
+
+def _log_softmax_backward(grad: Tensor, output: Tensor) -> Tensor:
+    return torch.addcmul(grad, output.exp(), grad.sum(-1, keepdim=True), value=-1).contiguous()
+
+
+_LANES = 16
+_WIDER: dict[Any, Any] = {
+    aten._log_softmax.default: _log_softmax_across,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
+}
+
+
 def draws(trace: GraphModule) -> bool:
     """Whether it draws random numbers. The fused attention kernels are tagged so, but get no dropout from us."""
     seeded = (node for node in trace.graph.nodes if _has_tag(node, torch.Tag.nondeterministic_seeded))

@@ -127,12 +127,7 @@ class FullES(WholeEpisodeEstimator):
             return score / count if self.loss_type == "avg" else score
         batches, score = step.get_outer_batch(self._samples), 0
         for k in range(self._samples):
-            data = tree_index(batches, k)
-            own = [tree_index((thetas, partners), i) for i in (0, 1)]
-            score += torch.stack(
-                [
-                    step.meta_loss_batch(theta, state, stream(seed, "score", k), data, outer_state, True)
-                    for theta, state in own
-                ]
+            score += step._partner_scores(
+                thetas, partners, stream(seed, "score", k), tree_index(batches, k), outer_state
             )
         return score / self._samples

@@ -143,10 +143,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         theta_is_vector: bool = False,
     ) -> Tensor:
         """Each slot's meta-loss on a batch of `outer_data_split`."""
-        seed, state = draw_seed(key), repeated(state, 1)
-        data = self._draw(self._outer_data_split, seed, device_of(theta)) if data is None else data
-        cfgs = tree_index(state["task_param"], 0)
-        return self._tasks.scores(cfgs, state["params"], state["model_state"], data, seed).meta_loss[0]
+        return self._scores(repeated(state, 1), draw_seed(key), data)[0]
 
     def get_batch(self, steps: int | None = None) -> None:
         """None: there is nothing to fetch ahead."""
@@ -188,6 +185,16 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         optimizers = ParticleOptimizers(self._rule, repeated(thetas, 1), in_place=False)
         state, out = self._advance(optimizers, repeated(state, 1), key, data, outer_state, self._replayed)
         return tree_index(state, 0), out._replace(loss=out.loss[0])
+
+    def _partner_scores(self, thetas: Tree, state: Tree, key: Generator, data: Any, outer_state: OuterState) -> Tensor:
+        if type(self).meta_loss_batch is not VectorizedLOptTruncatedStep.meta_loss_batch:
+            return super()._partner_scores(thetas, state, key, data, outer_state)
+        return self._scores(state, draw_seed(key), data)
+
+    def _scores(self, state: Tree, seed: int, data: Any) -> Tensor:
+        data = self._draw(self._outer_data_split, seed, device_of(state["params"])) if data is None else data
+        cfgs = tree_index(state["task_param"], 0)
+        return self._tasks.scores(cfgs, state["params"], state["model_state"], data, seed).meta_loss
 
     def _alone(self, theta: Tree, theta_is_vector: bool) -> Tree:
         """theta with leading axes (1 partner, slots)."""

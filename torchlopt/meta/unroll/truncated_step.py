@@ -187,6 +187,11 @@ class VectorizedTruncatedStep(TruncatedStep):
             yield False
         return state
 
+    def _partner_scores(self, thetas: Tree, state: Tree, key: Generator, data: Any, outer_state: OuterState) -> Tensor:
+        """`meta_loss_batch` for partners that share all randomness."""
+        partners = (tree_index((thetas, state), i) for i in range(len(tree_leaves(thetas)[0])))
+        return torch.stack([self.meta_loss_batch(a, b, copy_of(key), data, outer_state, True) for a, b in partners])
+
     def _partner_step(self, thetas: Tree, outer_state: OuterState) -> PartnerStep:
         """A step for partners that share all randomness, and differ in theta alone. It may overwrite the state."""
 

@@ -173,7 +173,7 @@ class _TaskProgram:
             new_state = tree_flatten(model_state)[1].flatten_up_to(scores.model_state)
             return [*(grad.contiguous() for grad in tree_leaves(grads)), scores.loss, scores.meta_loss, *new_state]
 
-        self.recording = Recording(flat, self._leaves, compiled, may_reorder=buffer.is_regular)
+        self.recording = Recording(flat, self._leaves, compiled, may_reorder=buffer.is_regular, may_be_large=True)
 
     def __call__(self) -> tuple[list[Tensor], Tensor, Tensor, list[Tensor]]:
         """The gradients, the loss, the meta-loss and the next model state."""

@@ -76,9 +76,10 @@ inline void accumulate_block(const Job& job, bool is_left, Index block, Workspac
     if (is_left) transpose(grad, other, rows, columns);
     across.read_root(other, turn);
     multiply(whitened, other, grad, depth, depth, length);
-    if (turn == 0) multiply<kTransposed>(sum, whitened, whitened, length, depth, length);
-    else multiply<kTransposed, kAdd>(sum, whitened, whitened, length, depth, length);
+    if (turn == 0) lower_gram<kOverwrite>(sum, whitened, depth, length);
+    else lower_gram<kAdd>(sum, whitened, depth, length);
   }
+  mirror(sum, length);
   const float rate = job.controls.moments_rate, share = 1.0f / across.side;
   float* const moments = own.moments + own.offset(block);
   for_tile(length, length, [&](int row, Index column, int count) INLINED {
