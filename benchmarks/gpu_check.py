@@ -39,7 +39,9 @@ STAGES = [
     {"kfac_jax": 50},
     {"meta_jax": 80},
     {"meta_helm": 40},
+    {"race": 90},
 ]
+SCRIPTS = {"meta_jax": "gpu_meta.py", "meta_helm": "gpu_meta.py", "race": "gpu_race.py"}
 # All stages together, unless parts are named. Few parts should need all of their own limit.
 TOTAL_SECONDS = 470
 # The interpreter is slow, and the machine may have two cores.
@@ -95,7 +97,7 @@ def main() -> None:
     deadline = time.monotonic() + TOTAL_SECONDS if has_gpu and chosen == known else math.inf
 
     def run(name: str, limit: float) -> list[Row]:
-        script = "gpu_meta.py" if name in ("meta_jax", "meta_helm") else "gpu_parts.py"
+        script = SCRIPTS.get(name, "gpu_parts.py")
         command = [sys.executable, str(Path(__file__).with_name(script)), name]
         if (left := deadline - time.monotonic()) < 5:
             return [Row(name, "no time was left: run it by name", "runs to its end", False)]

@@ -7,13 +7,32 @@ defaults:
 # By default the task's own budget and target, where it has them.
 steps: ${oc.select:task.benchmark.steps,1000}
 target: ${oc.select:task.benchmark.target,null}
-# Multiplies optimizer.lr. In a sweep, best takes the factor of the best finished run in the same folder.
+# Multiplies optimizer.lr. In a sweep, best takes the rates of the best finished run in the same folder, and
+# extend goes on past the edge of their grid while the best lies there, up to max_extensions times.
 lr_factor: 1.0
+max_extensions: 4
+# What is best: train_loss, valid_loss or a metric. With best_ before it, at a run's best point and not at its end.
+rank_by: train_loss
 # The optimizer's name in reports. By default that of its option.
 name: null
 log_every: 50
-# Batches that the final training and validation losses are averaged over.
-valid_batches: 20
+# Batches that the final training loss and each validation are averaged over, and the number of validations.
+valid_batches: ${oc.select:task.benchmark.valid_batches,20}
+valid_points: ${oc.select:task.benchmark.valid_points,10}
+# Of accuracy, perplexity, and functions f(outputs, targets) as max:module.f or min:module.f.
+metrics: []
+
+# Pass over the rows in turn, and do not draw them with replacement.
+shuffle: ${oc.select:task.benchmark.shuffle,false}
+# Batches in each step, on each rank.
+accumulate: 1
+# null or bfloat16.
+autocast: ${oc.select:task.benchmark.autocast,null}
+compile: false
+# Under torchrun: ddp or fsdp2.
+parallel: ddp
+# With a number of steps, the same command resumes from its last checkpoint.
+checkpoint_every: null
 
 hydra:
   # Runs name their folders by their settings.

@@ -180,6 +180,15 @@ def test_an_open_window_of_version_1_loads():
     torch.testing.assert_close(model.weight.data, torch.full((2, 3), 0.25 - 0.5 * 6))
 
 
+def test_a_runs_result_of_version_2_loads(tmp_path):
+    config = {"task": {"width": 2}, "optimizer": {"lr": 0.1}, "seed": 0, "steps": 2, "valid_batches": 20}
+    values = {"task": "t", "optimizer": "adam", "config": config, "status": "finished", "error": "", "environment": {}}
+    values |= {"curve": [[2, 0.5, 3.0]], "train_loss": 2.5, "valid_loss": 2.6, "inputs": {}, "data": "ab12"}
+    values |= {"validation": {"accuracy": [[1, 0.2, 0.5], [2, 0.5, 0.75]]}, "warnings": ["The metric f gave nan."]}
+    (tmp_path / "r").write_text(json.dumps({"format": "torchlopt-result", "format_version": 2} | values))
+    assert Result.load(tmp_path / "r") == Result(**values)
+
+
 def test_a_runs_result_of_version_1_loads(tmp_path):
     config = {"task": {"width": 2}, "optimizer": {"lr": 0.1}, "seed": 0, "steps": 2, "valid_batches": 20}
     values = {"task": "t", "optimizer": "adam", "config": config, "status": "finished", "error": ""}

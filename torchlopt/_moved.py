@@ -76,6 +76,7 @@ MODULES = {
 NAMES: dict[str, str] = {
     "accumulate.window.Window": "accumulate.window.GradientWindow",
     "kfac.hooks._Hook": "kfac.capture.compiled.Hook",
+    "tasks.networks._TransformerBlock": "tasks.models.networks.TransformerBlock",
     "kfac.window.Window": "kfac.curvature.window.WindowSums",
 }
 

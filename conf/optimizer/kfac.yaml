@@ -1,6 +1,6 @@
 # The loss is the task's own, unless you add +optimizer.loss=NAME.
 _target_: torchlopt.KFAC
-lr: 0.1
+lr: ${oc.select:task.benchmark.kfac_lr,0.1}
 # A number selects the classic method.
 damping: null
 # null is the method's own.

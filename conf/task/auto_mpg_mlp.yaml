@@ -4,4 +4,4 @@ data:
 hidden_sizes: [96, 96, 96]
 dropout: 0.1
 batch_size: 128
-benchmark: {role: held_out, steps: 3800, target: 0.0171}
+benchmark: {role: validation, preset: held_out, steps: 3800, target: 0.0171}

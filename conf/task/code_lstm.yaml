@@ -4,4 +4,4 @@ data:
 context: 32
 width: 64
 batch_size: 16
-benchmark: {role: held_out, steps: 1400, target: 1.54}
+benchmark: {role: validation, preset: held_out, steps: 1400, target: 1.54}

@@ -6,4 +6,4 @@ width: 48
 layers: 1
 heads: 3
 batch_size: 12
-benchmark: {role: held_out, steps: 1100, target: 1.76}
+benchmark: {role: validation, preset: held_out, steps: 1100, target: 1.76}

@@ -4,4 +4,4 @@ data:
 width: 256
 rank: 2
 batch_size: 128
-benchmark: {role: held_out, steps: 2100, target: 0.152}
+benchmark: {role: validation, preset: held_out, steps: 2100, target: 0.152}

@@ -4,4 +4,4 @@ data:
 width: 16
 blocks: 2
 batch_size: 32
-benchmark: {role: held_out, steps: 1100, target: 0.162}
+benchmark: {role: validation, preset: held_out, steps: 1100, target: 0.162}

@@ -6,4 +6,4 @@ width: 32
 layers: 2
 heads: 2
 batch_size: 32
-benchmark: {role: held_out, steps: 900, target: 0.289}
+benchmark: {role: validation, preset: held_out, steps: 900, target: 0.289}

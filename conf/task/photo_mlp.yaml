@@ -4,4 +4,4 @@ data:
 hidden_sizes: [96, 96, 96]
 dropout: 0.0
 batch_size: 512
-benchmark: {role: held_out, steps: 3000, target: 0.0778}
+benchmark: {role: validation, preset: held_out, steps: 3000, target: 0.0778}

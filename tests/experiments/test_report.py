@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from torchlopt.experiments.report.comparison import SECONDS, Comparison
+from torchlopt.experiments.report.doubts import warnings_of
 from torchlopt.experiments.results import Result
 
 
@@ -65,7 +66,7 @@ def test_only_seeds_that_all_trials_share_choose_the_best():
 
 def test_what_makes_a_comparison_unfair_is_said():
     comparison = Comparison([run("adam", 1, 0, 1), run("adam", 2, 0, 1.5), run("sgd", 1, 0, 1)], None)
-    assert re.search("lr of adam, 2, is the highest.*unequal numbers of trials", " ".join(comparison.warnings))
+    assert re.search("lr of adam, 2, is the highest.*unequal numbers of trials", " ".join(warnings_of(comparison)))
     assert len(Comparison([run("adam", 1, 0, 1), run("sgd", 1, 0, 1, steps=5)], None).contests) == 2
 
 
@@ -90,7 +91,7 @@ def test_names_stay_text(report, capsys):
         (lambda text: text.replace('"finished"', "3"), "damaged"),
         (lambda text: text.replace('"target": 15', '"target": "low"'), "damaged"),
         (lambda text: text.replace('"format": "', '"format": "other '), "no run's result"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2.*Upgrade"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "version 3.*Upgrade"),
     ],
 )
 def test_a_bad_result_is_named_and_nothing_is_written(command, change, message):

@@ -1,5 +1,6 @@
 """Sweeps, as processes of their own."""
 
+import csv
 import os
 import signal
 import subprocess
@@ -11,12 +12,15 @@ import psutil
 import pytest
 
 from tests.experiments.test_processes import wait_until
+from tests.helpers import randn, seeded
+from torchlopt import learned
 from torchlopt.experiments.results import Result
 from torchlopt.experiments.workers import is_alive
 
 pytestmark = pytest.mark.slow
 
 SWEEP = "sweep task=diabetes_mlp optimizer=adam,kfac lr_factor=0.01,1 seed=0,1 steps=40 hydra.launcher.n_jobs=2"
+SWEEP += " rank_by=train_loss max_extensions=0"
 FRAGILE = """
 import os, signal, time, torch
 
@@ -119,6 +123,7 @@ def test_a_stopped_sweep_leaves_no_process_and_no_traceback(tmp_path, fragile, n
 
 def test_two_sweeps_in_one_folder_share_the_runs(tmp_path):
     line = "sweep task=diabetes_mlp optimizer=adam lr_factor=0.1,1 seed=0 steps=40 hydra.launcher.n_jobs=1"
+    line += " max_extensions=0"
     assert [process.communicate(timeout=300)[1] for process in [start(line, tmp_path) for _ in range(2)]] == ["", ""]
     assert len(files(tmp_path)) == len(list(tmp_path.rglob("events.*"))) == 2
 
@@ -129,4 +134,49 @@ def test_a_run_that_diverges_or_crashes_is_recorded_and_the_sweep_goes_on(tmp_pa
     assert process.returncode == 1
     ends = {run.config["optimizer"]["fault"]: run.status for run in map(Result.load, files(tmp_path))}
     assert ends == {"raises": "crashed", "dies": "crashed", "diverges": "diverged", "none": "finished"}
-    assert (tmp_path / "out/report.csv").read_text().splitlines()[1].endswith(",1,2")
+    rows = csv.DictReader((tmp_path / "out/report.csv").read_text().splitlines())
+    counts = {row["optimizer"][15:-1]: row["diverged"] + row["crashed"] for row in rows}
+    assert counts == {"dies": "01", "diverges": "10", "none": "00", "raises": "01"}
+
+
+def test_one_command_compares_helm_ones_own_weights_kfac_and_adamw_by_accuracy(tmp_path, command, capsys):
+    x = randn(80, 2)
+    (tmp_path / "t.csv").write_text("a,b,kind\n" + "".join(f"{a},{b},{'xy'[a > b]}\n" for a, b in x.tolist()))
+    learned.save(tmp_path / "mine.safetensors", learned.LearnableSGD(1e-4), learned.LearnableSGD(1e-4).init(seeded()))
+    line = "sweep task=csv task.data.path=t.csv task.data.target=kind rank_by=accuracy steps=20 lr_factor=1,2 seed=0,1"
+    line += " max_extensions=1 hydra.launcher.n_jobs=1 optimizer.eps=1e-8,1e-6 --baseline kfac"
+    command(f"{line} optimizer=helm_v1,mine.safetensors,kfac,adamw --out out")
+    rows = {row["optimizer"]: row for row in csv.DictReader(Path("out/report.csv").read_text().splitlines())}
+    assert rows.keys() == {"helm_v1", "mine.safetensors", "kfac", "adamw (eps=1e-08)", "adamw (eps=1e-06)"}
+    assert [rows[name]["trials"] for name in ("helm_v1", "mine.safetensors")] == ["1", "1"]
+    assert float(rows["mine.safetensors"]["accuracy"]) < 0.8 < float(rows["kfac"]["accuracy"])
+    assert ({row["seeds"] for row in rows.values()}, float(rows["kfac"]["speed-up in steps"])) == ({"2"}, 1)
+
+    command("report out --export done.jsonl.gz")
+    capsys.readouterr()
+    command(f"{line} optimizer=kfac,adamw,sgd --against done.jsonl.gz --out new")
+    assert {
+        printed.split()[1]
+        for printed in capsys.readouterr().out.splitlines()
+        if printed.startswith("csv ") and "seed=" in printed
+    } == {"sgd"}
+    assert "helm_v1" in Path("new/report.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("rank_by=max:my_metric.broken", "my_metric.broken raised KeyError"),
+        ("task=docstring_encoder task.model=./absent", "The model ./absent cannot be loaded"),
+    ],
+)
+def test_a_fault_in_every_run_is_said_once_and_the_finished_runs_stay(tmp_path, command, capfd, change, message):
+    (tmp_path / "my_metric.py").write_text("def broken(outputs, targets):\n    raise KeyError(1)\n")
+    line = "sweep task=diabetes_mlp optimizer=adam lr_factor=1 seed=0,1 steps=5 hydra.launcher.n_jobs=1 --out out"
+    command(line)
+    before = {path: path.read_bytes() for path in files(tmp_path)}
+    with pytest.raises(SystemExit, match=message):
+        command(f"{line} {change}")
+    assert message not in "".join(capfd.readouterr())
+    assert {path: path.read_bytes() for path in before} == before
+    assert message in Path("out/report.html").read_text()

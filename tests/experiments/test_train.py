@@ -59,12 +59,23 @@ def own_files(command):
         Path(f"mine/task/own_{name}.yaml").write_text(OWN + data)
 
 
-def test_the_held_out_tasks_share_no_data_with_the_rest():
-    roles = suite()
-    assert collections.Counter(roles.values()) == {"training": 4, "validation": 4, "held_out": 8}
-    sources = {name: OmegaConf.load(ROOT / f"conf/task/{name}.yaml").data._target_ for name in roles}
-    held_out, rest = ({sources[n] for n in roles if (roles[n] == "held_out") == side} for side in (True, False))
-    assert not held_out & rest
+def test_the_small_tiers_presets_keep_their_tasks():
+    assert collections.Counter(suite().values()) == {"training": 4, "validation": 4, "held_out": 8}
+
+
+def test_the_held_out_tasks_share_no_data_and_no_model_with_any_other():
+    configs = [OmegaConf.load(path) for path in (ROOT / "conf/task").glob("*.yaml")]
+
+    def parts(is_held_out):
+        own = [each for each in configs if (OmegaConf.select(each, "benchmark.role") == "held_out") == is_held_out]
+        return {
+            part
+            for each in own
+            for part in (each.data._target_, each.get("model") or each.get("architecture") or each._target_)
+        }
+
+    assert len(parts(True)) > 5
+    assert not parts(True) & parts(False)
 
 
 @pytest.mark.parametrize("task", suite())
@@ -78,7 +89,9 @@ def test_each_task_of_the_suite_trains(command, task):
     assert np.mean(losses()[-8:]) < np.mean(losses()[:3])
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon", "soap", "schedule_free", "kfac", "kfac_adaptive"])
+@pytest.mark.parametrize(
+    "optimizer", ["sgd", "adamw", "muon", "soap", "schedule_free", "prodigy", "kfac", "kfac_adaptive", "helm_v1"]
+)
 def test_each_optimizer_trains_from_the_same_start(command, optimizer):
     command(f"train optimizer={optimizer} steps=60 out=run")
     command("train steps=1 out=adam")
@@ -154,3 +167,26 @@ def test_the_muon_baseline_is_torchs_on_hidden_matrices_and_adamw_on_the_rest():
     # torch rounds to bfloat16.
     torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0.02)
     assert_same(ours[1:], theirs[1:])
+
+
+def test_muon_gives_embeddings_and_the_head_their_own_rate_and_each_expert_its_own_root():
+    class Model(nn.Module):
+        def __init__(self, stacked):
+            super().__init__()
+            self.table, values = nn.Embedding(3, 4), torch.zeros(2, 4, 6)
+            self.experts = nn.ParameterList([values] if stacked else list(values.clone()))
+            self.head = nn.Linear(4, 2)
+
+    def steps(stacked, factor):
+        model, grads = Model(stacked), randn(2, 4, 6).float()
+        for param in model.parameters():
+            param.data.zero_()
+            param.grad = torch.ones_like(param)
+        for param, grad in zip(model.experts, [grads] if stacked else grads, strict=True):
+            param.grad = grad
+        Muon(model, 0.1, embedding_lr_factor=factor).step()
+        outer = [float(param.data.mean()) for param in (model.table.weight, model.head.weight, model.head.bias)]
+        return outer, torch.stack(list(model.experts)).reshape(2, 4, 6).detach()
+
+    assert steps(True, 4)[0] == pytest.approx([-0.4, -0.4, -0.1])
+    assert_same(steps(True, 4)[1], steps(False, 1)[1])

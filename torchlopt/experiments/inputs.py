@@ -19,6 +19,11 @@ def checksums(config: Any) -> dict[str, str]:
     return {name: found for name in _names(config, key="") if (found := checksum(name))}
 
 
+def modules_of(metrics: Any) -> list[str]:
+    """The files in the working directory that metrics such as "max:module.name" may come from."""
+    return [name for metric in metrics if ":" in metric for name in _names(metric[4:], key="_target_")]
+
+
 def checksum(name: str) -> str | None:
     """The SHA-256 of a file, or None if there is no such file."""
     path = os.path.expanduser(name)  # noqa: PTH111  (pathlib's forms raise on text that is no path)

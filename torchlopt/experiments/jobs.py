@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from torchlopt.experiments import inputs, run, workers
+from torchlopt.experiments import inputs, run, tuning, workers
+from torchlopt.experiments.criteria import LOSS, TRAINING_LOSS, Criterion
 from torchlopt.experiments.errors import RunError
 from torchlopt.experiments.folders import locked
 from torchlopt.experiments.results import FILE_NAME, Result, digest
@@ -24,10 +25,7 @@ _PRELOADED = [__name__, "torch._dynamo", "sklearn.datasets", "joblib", "pytorch_
 
 def run_once(result: Result, sweep: Path) -> None:
     """Run and record `result`, unless it has finished or diverged before. A crash is recorded, then raised."""
-    name = f"lr={result.config['optimizer'].get('lr')},seed={result.config['seed']}"
-    folder = (
-        _home(result, sweep) / f"{_safe(name)},{digest([result.problem, result.trial, result.task, result.optimizer])}"
-    )
+    folder, name = folder_of(result, sweep), _name(result)
     label, path = f"{result.task} {result.optimizer} {name}", folder / FILE_NAME
     _check_same_inputs(result, sweep)
     # A second sweep in the folder, or a second job with these settings, waits here and then finds the run done.
@@ -49,41 +47,49 @@ def run_once(result: Result, sweep: Path) -> None:
             result.error = died if exit_code else "It could not write its files. Is the disk full?"
             result.save(folder)
         result = _loaded(path)
-    print(f"{label}: {outcome(result)}", flush=True)
+    # The command ends with the first crash's cause, and its report lists each cause once.
+    print(f"{label}: {'crashed' if result.status == 'crashed' else outcome(result)}", flush=True)
     if result.status == "crashed":
         raise RunError(f"Not every run ended. {label} {outcome(result)}")
 
 
-def best_rate(result: Result, sweep: Path) -> dict[str, Any]:
-    """The `lr` with the lowest final training loss, among the first seed's runs that differ in nothing else."""
+def folder_of(result: Result, sweep: Path) -> Path:
+    """Where a sweep keeps this run. Other metrics, or a mended one, make another run, and leave this one."""
+    identity: list[Any] = [result.problem, result.trial, result.task, result.optimizer]
+    if metrics := result.config.get("metrics"):
+        identity += [
+            metrics,
+            sorted(found for name, found in result.inputs.items() if name in inputs.modules_of(metrics)),
+        ]
+    return _home(result, sweep) / f"{_safe(_name(result))},{digest(identity)}"
 
-    def rest(run: Result) -> tuple[Any, ...]:
-        return run.task, run.optimizer, run.problem, digest(run.config["optimizer"] | {"lr": None})
 
-    paths = sorted(_home(result, sweep).glob(f"*/{FILE_NAME}"))
-    runs = {path: run for path in paths if rest(run := _loaded(path)) == rest(result)}
-    if not runs:
+def trials_in(sweep: Path, result: Result) -> list[Result]:
+    """The runs that tuned the rates of `result`."""
+    runs = {}
+    for path in sorted(_home(result, sweep).glob(f"*/{FILE_NAME}")):
+        # Another job may just have removed the record of a crash.
+        with suppress(FileNotFoundError):
+            runs[path] = _loaded(path)
+    if not (trials := tuning.trials_of(result, runs)):
         raise RunError(
             f"lr_factor=best found no run of {result.optimizer} on {result.task} in {sweep}. "
             "First sweep lr_factor with the same out=."
         )
-    seeds = [run.config["seed"] for run in runs.values()]
-    tuning_seed = max(sorted(set(seeds)), key=seeds.count)
-    best = min((path for path in runs if runs[path].config["seed"] == tuning_seed), key=lambda p: runs[p].train_loss)
-    if (rate := runs[best].config["optimizer"].get("lr")) == result.config["optimizer"].get("lr"):
-        return {}
-    # It goes into a config, where a mapping would be instantiated and a string interpolated.
-    if type(rate) not in (int, float) or not 0 <= rate < math.inf:
-        raise RunError(f"The lr in {best} is no learning rate. Delete that file, and a sweep will repeat the run.")
-    return {"lr": rate}
+    return trials
 
 
 def outcome(result: Result) -> str:
     """How a run ended, in one line."""
     if result.status != "finished":
         return "diverged. Lower optimizer.lr." if result.status == "diverged" else f"crashed: {result.error}"
-    valid = f", validation loss {result.valid_loss:.4g}" if result.valid_loss < float("inf") else ""
-    return f"training loss {result.train_loss:.4g}{valid}, {result.curve[-1][1]:.3g} seconds"
+    criteria = map(Criterion, dict.fromkeys((TRAINING_LOSS, LOSS, *result.validation)))
+    values = [f"{each.label} {each.sign * cost:.4g}" for each in criteria if (cost := each.cost(result)) < math.inf]
+    return ", ".join([*values, f"{result.curve[-1][1]:.3g} seconds"])
+
+
+def _name(result: Result) -> str:
+    return f"lr={result.config['optimizer'].get('lr')},seed={result.config['seed']}"
 
 
 def _check_same_inputs(result: Result, sweep: Path) -> None:
@@ -144,7 +150,7 @@ def _home(result: Result, sweep: Path) -> Path:
 
 
 def _safe(name: str) -> str:
-    return re.sub(r"^\.|[^\w=,.-]", "_", name, flags=re.ASCII)[:80]
+    return re.sub(r"^$|^\.|[^\w=,.-]", "_", name, flags=re.ASCII)[:80]
 
 
 def _loaded(path: Path) -> Result:

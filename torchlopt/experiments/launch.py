@@ -103,12 +103,12 @@ def build(config: Any, *arguments: Any, **keywords: Any) -> Any:
     return hydra.utils.instantiate(config, _convert_="all", _partial_=True)(*arguments, **keywords)
 
 
-def without(config: Any, key: str) -> Any:
-    """A config's values, less a key that is ours and not its `_target_`'s."""
+def without(config: Any, *keys: str) -> Any:
+    """A config's values, less the keys that are ours and not its `_target_`'s."""
     if not isinstance(config, DictConfig) or "_target_" not in config:
         raise ValueError(f"A task or optimizer needs a _target_, the function or class to call. Got {config!r:.200}.")
     values: Any = OmegaConf.to_container(config, resolve=True)
-    return {name: value for name, value in values.items() if name != key}
+    return {name: value for name, value in values.items() if name not in keys}
 
 
 def build_task(config: Any, seed: int) -> Any:
@@ -132,6 +132,15 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device
+
+
+def check_folder_is_fixed() -> None:
+    """The default folder is named by the time, which differs between ranks and restarts."""
+    overrides = HydraConfig.get().overrides
+    chosen = {override.partition("=")[0].lstrip("+") for override in (*overrides.task, *overrides.hydra)}
+    own_config = HydraConfig.get().job.config_name not in ("train", "meta_train", "fine_tune", "helm_v1")
+    if "TORCHELASTIC_RUN_ID" in os.environ and not own_config and not chosen & {"out", "hydra.run.dir"}:
+        raise ValueError("Under torchrun, set out=FOLDER, so that all ranks and restarts find the same checkpoint.")
 
 
 def record_config(config: DictConfig, folder: Path) -> None:

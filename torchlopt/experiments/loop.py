@@ -1,24 +1,32 @@
-"""`Training`: an ordinary PyTorch loop."""
+"""`Training`: an ordinary PyTorch loop. It needs no Hydra."""
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchlopt._random import drawing_from, stream
-from torchlopt._tree import tree_index, tree_leaves
+from torchlopt._distributed import local
+from torchlopt._random import copy_of, drawing_from, stream
+from torchlopt.experiments import parallel
+from torchlopt.experiments.batches import RandomBatches, ShuffledBatches
+from torchlopt.experiments.validation import Validator
 from torchlopt.tasks import ModuleTask
-from torchlopt.tasks.data.batches import Split, draw_batches
 
-# Batches are drawn many at a time, up to these limits, since one small draw costs a tenth of a small step.
-_CHUNK_BYTES, _CHUNK_BATCHES = 2**20, 64
 _BATCH_NORM_BATCHES = 30
 
 
 class Training:
-    """One seed gives every optimizer the same batches and dropout."""
+    """One seed gives every optimizer the same batches and dropout.
+
+    Args:
+        module: The model, in DDP or FSDP2 if there are several ranks.
+        accumulate: A step's gradient is the mean over this many batches.
+        shuffle: Pass over the rows, and do not draw them with replacement.
+    """
 
     def __init__(
         self,
@@ -27,65 +35,116 @@ class Training:
         optimizer: torch.optim.Optimizer,
         schedule: Callable[[int], float] | None,
         seed: int,
+        *,
+        autocast: torch.dtype | None = None,
+        accumulate: int = 1,
+        shuffle: bool = False,
     ) -> None:
-        self.task, self.device = task, next(module.parameters()).device
+        self.task, self.device, self.model = task, next(module.parameters()).device, parallel.unwrapped(module)
         self._module, self._optimizer, self._schedule, self._step = module, optimizer, schedule, 0
+        self._autocast, self._accumulate = autocast, accumulate
         self._rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
-        self._batches = self._batches_of(task.datasets.train, seed, "batches")
-        self._dropout = stream(seed, "dropout", device=self.device)
+        (rank, self._ranks), split = parallel.rank_and_size(), task.datasets.train
+        own = (rank,) if rank else ()
+        self._batches: RandomBatches | ShuffledBatches = (
+            ShuffledBatches(split, self.device, seed, rank, self._ranks)
+            if shuffle
+            else RandomBatches(split, self.device, seed, "batches", *own)
+        )
+        self._dropout = stream(seed, "dropout", *own, device=self.device)
         # A schedule-free optimizer trains at one point, and gives another as its result.
         getattr(optimizer, "train", lambda: None)()
 
     def advance(self, steps: int) -> list[float]:
-        """Take `steps` steps, and return their losses."""
-        module, optimizer, loss_of, losses = self._module, self._optimizer, self.task._loss_of, list[Tensor]()
+        """Take `steps` steps, and return their losses, as means over the ranks."""
+        optimizer, losses = self._optimizer, list[Tensor]()
 
         def closure() -> Any:
             optimizer.zero_grad()
-            loss = loss_of(module, batch)
-            loss.backward()
+            loss = self._backward(batches)
             if len(losses) == number:
                 losses.append(loss.detach())
             return loss
 
         with drawing_from(self._dropout):
             for number in range(steps):  # noqa: B007
-                batch = next(self._batches)
+                batches = [next(self._batches) for _ in range(self._accumulate)]
                 if self._schedule is not None:
                     factor = self._schedule(self._step)
                     for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
                         group["lr"] = factor * rate
                 optimizer.step(closure)
                 self._step += 1
-        return torch.stack(losses).tolist()
+        stacked = torch.stack(losses)
+        if self._ranks > 1:
+            dist.all_reduce(stacked.div_(self._ranks))
+        return stacked.tolist()
 
-    @torch.no_grad()
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The model as it would be if the run ended now. Afterwards training goes on, to the same bits."""
+        optimizer: Any = self._optimizer
+        is_averaged = hasattr(optimizer, "eval")
+        with torch.no_grad(), self._precision(), drawing_from(copy_of(self._dropout)):
+            tensors = [*self.model.parameters(), *self.model.buffers()] if is_averaged else []
+            kept = [local(tensor).clone() for tensor in tensors]
+            if is_averaged:
+                optimizer.eval()
+                self._renew_batch_norm()
+            self.model.eval()
+            try:
+                yield
+            finally:
+                self.model.train()
+                parallel.reshard(self.model)
+                if is_averaged:
+                    optimizer.train()
+                for tensor, old in zip(tensors, kept, strict=True):
+                    local(tensor).copy_(old)
+
     def final_losses(self, batches: int) -> dict[str, float]:
-        """End the training, and score the model on batches that are the same for every run."""
-        if hasattr(self._optimizer, "eval"):
-            self._optimizer.eval()
-            with drawing_from(self._dropout):
-                # BatchNorm's averages belong to the point that was trained at.
-                for batch in itertools.islice(self._batches, _BATCH_NORM_BATCHES):
-                    self.task._loss_of(self._module, batch)
-        self._module.eval()
-        losses = {}
-        for name, split in {
-            "train_loss": self.task.datasets.train,
-            "valid_loss": self.task.datasets.outer_valid,
-        }.items():
-            if split is not None:
-                data = itertools.islice(self._batches_of(split, name), batches)
-                losses[name] = float(torch.stack([self.task._loss_of(self._module, batch) for batch in data]).mean())
-        return losses
+        """The training and the validation loss, on batches that are the same for every run."""
+        validator = Validator(self.task, self.model, batches)
+        with self.evaluating():
+            return {"train_loss": validator.training_loss(), **validator.scores()}
 
-    def _batches_of(self, split: Split, *labels: int | str) -> Iterator[Any]:
-        key, count = stream(*labels, device=self.device), 1
-        while True:
-            chunk = draw_batches(split, key, count, self.device)
-            if not isinstance(chunk, dict) and all(isinstance(part, Tensor) for part in chunk):
-                yield from zip(*chunk, strict=True)
-            else:
-                yield from (tree_index(chunk, index) for index in range(count))
-            size = sum(leaf.nbytes for leaf in tree_leaves(chunk)) // count
-            count = max(1, min(_CHUNK_BATCHES, _CHUNK_BYTES // size))
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the run."""
+        parts = {"model": self.model, "optimizer": self._optimizer, "batches": self._batches}
+        state = {name: part.state_dict() for name, part in parts.items()}
+        return state | {"step": self._step, "dropout": self._dropout.get_state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from there."""
+        self.model.load_state_dict(state["model"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._batches.load_state_dict(state["batches"])
+        self._step, _ = state["step"], self._dropout.set_state(state["dropout"])
+
+    def _backward(self, batches: list[Any]) -> Tensor:
+        if len(batches) == 1:
+            with self._precision():
+                loss = self.task._loss_of(self._module, batches[0])
+            loss.backward()
+            return loss
+        losses = []
+        for number, batch in enumerate(batches, 1):
+            with parallel.syncing(self._module, number == len(batches)):
+                with self._precision():
+                    loss = self.task._loss_of(self._module, batch)
+                (loss / len(batches)).backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).mean()
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        if self._autocast is None:
+            return nullcontext()
+        # Its cache would keep a schedule-free optimizer's other weights.
+        return torch.autocast(self.device.type, self._autocast, cache_enabled=False)
+
+    def _renew_batch_norm(self) -> None:
+        """Its averages belong to the point that was trained at."""
+        if any(getattr(module, "track_running_stats", False) for module in self.model.modules()):
+            batches = RandomBatches(self.task.datasets.train, self.device, "batch norm")
+            for batch in itertools.islice(batches, _BATCH_NORM_BATCHES):
+                self.task._loss_of(self.model, batch)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 import time
 from collections import deque
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -24,7 +22,7 @@ from torchlopt._tree import Tree, tree_map
 from torchlopt.experiments import episode, inputs
 from torchlopt.experiments.errors import RunError
 from torchlopt.experiments.folders import CHECKPOINT, event_log, locked, set_earlier_run_aside
-from torchlopt.experiments.launch import build, choose_device, launch, record_config, setting_up
+from torchlopt.experiments.launch import build, check_folder_is_fixed, choose_device, launch, record_config, setting_up
 from torchlopt.experiments.meta_setup import build_families, build_learner, identity_of
 from torchlopt.experiments.ranks import check_same_on_all_ranks, deferred_signals, process_group
 from torchlopt.learned.io.files import check_savable
@@ -44,7 +42,7 @@ def _run(config: DictConfig, folder: Path) -> None:
     with ExitStack() as stack:
         with setting_up():
             device = choose_device(config.device)
-            _check_folder_is_fixed()
+            check_folder_is_fixed()
             is_main = stack.enter_context(process_group(device))
             run = _Run(config, folder, device)
             if is_main:
@@ -79,14 +77,6 @@ def _run(config: DictConfig, folder: Path) -> None:
         print(f"{ending}. Saved in {folder}")
     if stopped_by:
         sys.exit(128 + stopped_by)
-
-
-def _check_folder_is_fixed() -> None:
-    overrides = HydraConfig.get().overrides
-    chosen = {override.partition("=")[0].lstrip("+") for override in (*overrides.task, *overrides.hydra)}
-    own_config = HydraConfig.get().job.config_name not in ("meta_train", "fine_tune", "helm_v1")
-    if "TORCHELASTIC_RUN_ID" in os.environ and not own_config and not chosen & {"out", "hydra.run.dir"}:
-        raise ValueError("Under torchrun, set out=FOLDER, so that all ranks and restarts find the same checkpoint.")
 
 
 class _Run:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchlopt._checks import check_positive
+from torchlopt._distributed import is_sharded
 from torchlopt.optim.base import run_closure
 
 
@@ -18,32 +20,80 @@ class _InFloat32(TorchFunctionMode):
 
 
 class Muon(torch.optim.Optimizer):
-    """Muon on hidden matrices and flattened kernels, and AdamW on embeddings, the last matrix and all vectors.
+    """Muon on hidden matrices, flattened kernels and each of a stack of experts, and AdamW on the rest.
 
-    Muon's update is scaled to the size of AdamW's, so that one `lr` serves both. This baseline cannot be resumed.
+    Muon's update is scaled to the size of AdamW's, so that one `lr` serves both.
+
+    Args:
+        embedding_lr_factor: Multiplies `lr` for the embeddings and the head. That is a Hugging Face model's output
+            embedding, or else the last matrix.
     """
 
-    def __init__(self, model: nn.Module, lr: float, momentum: float = 0.95, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        embedding_lr_factor: float = 1.0,
+    ) -> None:
+        check_positive("embedding_lr_factor", embedding_lr_factor)
         params = [param for param in model.parameters() if param.requires_grad]
-        super().__init__(params, {"lr": lr})
-        embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-        hidden = [param for param in params if param.ndim > 1 and param not in embeddings][:-1]
-        self._matrices = {param: param.detach().view(len(param), -1) for param in hidden}
-        rest = [param for param in params if param not in self._matrices]
-        self._parts: list[torch.optim.Optimizer] = [torch.optim.AdamW(rest, lr, weight_decay=weight_decay, fused=True)]
-        if hidden:
-            matrices = self._matrices.values()
-            self._parts.append(torch.optim.Muon(matrices, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw"))
+        # With "fused", a load keeps AdamW's count of steps on the parameter's device.
+        super().__init__(params, {"lr": lr, "fused": True})
+        outer, stacks = _outer_matrices(model, params), _stacks(model)
+        self._stacks = {param for param in params if param in stacks}
+        self._matrices = {
+            param: self._views(param, param.detach()) for param in params if param.ndim > 1 and param not in outer
+        }
+        vectors = [param for param in params if param.ndim < 2]
+        groups = [{"params": vectors, "factor": 1}, {"params": [each for each in params if each in outer]}]
+        groups[1]["factor"] = embedding_lr_factor
+        self._adamw = torch.optim.AdamW(groups, lr, weight_decay=weight_decay, fused=True)
+        self._muon = None
+        if matrices := [matrix for views in self._matrices.values() for matrix in views]:
+            self._muon = torch.optim.Muon(matrices, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw")
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_stacks", "_matrices", "_adamw", "_muon")}
+        return super().__getstate__() | own
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Step both parts."""
-        result = run_closure(closure)
-        for param, matrix in self._matrices.items():
-            matrix.grad = None if param.grad is None else param.grad.reshape(matrix.shape)
-        for part in self._parts:
-            part.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-        self._parts[0].step()
+        """Step both parts. Their state is this optimizer's, so `state_dict` has all of it."""
+        result, lr = run_closure(closure), self.param_groups[0]["lr"]
+        self._adamw.state = self.state
+        for group in self._adamw.param_groups:
+            group["lr"] = group["factor"] * lr
+        self._adamw.step()
+        if self._muon is None:
+            return result
+        self._muon.param_groups[0]["lr"] = lr
+        for param, matrices in self._matrices.items():
+            if not (state := self.state[param]):
+                state["momentum_buffer"] = torch.zeros_like(param, memory_format=torch.contiguous_format)
+            grads = [None] * len(matrices) if param.grad is None else self._views(param, param.grad.contiguous())
+            for matrix, grad, buffer in zip(matrices, grads, self._views(param, state["momentum_buffer"]), strict=True):
+                matrix.grad, self._muon.state[matrix] = grad, {"momentum_buffer": buffer}
         with _InFloat32():
-            for part in self._parts[1:]:
-                part.step()
+            self._muon.step()
         return result
+
+    def _views(self, param: Tensor, tensor: Tensor) -> list[Any]:
+        """The matrices in `tensor`, which has the shape of `param`."""
+        if param in self._stacks and not is_sharded(param):
+            return list(tensor.unbind())
+        return [tensor if tensor.ndim == 2 else tensor.view(len(tensor), -1)]
+
+
+def _outer_matrices(model: nn.Module, params: list[nn.Parameter]) -> set[Tensor]:
+    embeddings: set[Tensor] = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    heads = (getattr(module, "get_output_embeddings", lambda: None)() for module in model.modules())
+    if (head := next((each for each in heads if each is not None), None)) is not None:
+        return embeddings | {head.weight}
+    return embeddings | {*[param for param in params if param.ndim > 1 and param not in embeddings][-1:]}
+
+
+def _stacks(model: nn.Module) -> set[Tensor]:
+    """Parameters of three axes that are no convolution's kernel."""
+    owners = (module for module in model.modules() if not hasattr(module, "kernel_size"))
+    return {param for module in owners for param in module.parameters(recurse=False) if param.ndim == 3}

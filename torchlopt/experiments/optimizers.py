@@ -10,6 +10,7 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
+from torchlopt.experiments.extras import missing_package, needs_extra
 from torchlopt.experiments.launch import without
 from torchlopt.tasks import ModuleTask
 from torchlopt.tasks.models.losses import DECLARATIONS
@@ -19,12 +20,16 @@ _WARMUP_SHARE = 0.05
 
 def build_optimizer(config: DictConfig, task: ModuleTask, module: nn.Module) -> torch.optim.Optimizer:
     """A `_target_` whose first argument is `model` gets the module, and one that has `loss` is told the task's."""
-    make = hydra.utils.instantiate(without(config, "schedule"), _convert_="all", _partial_=True)
+    settings = without(config, "schedule", "tune")
+    if package := missing_package(settings["_target_"]):
+        raise ImportError(needs_extra(settings["_target_"], package))
+    make = hydra.utils.instantiate(settings, _convert_="all", _partial_=True)
     names = list(inspect.signature(make.func).parameters)
     declared: dict[str, Any] = {}
     if "loss" in names and "loss" not in config:
         declared = {"loss": task.loss_fn} if isinstance(task.loss_fn, nn.Module) else DECLARATIONS.get(task.loss_fn, {})
-        if not declared:
+        # A model that gives its own loss is left to the optimizer's default.
+        if not declared and task.loss_fn is not None:
             raise ValueError(f"{config._target_} must be told the task's loss. Add +optimizer.loss=mse, or the like.")
     trainable = [param for param in module.parameters() if param.requires_grad]
     return make(module if names[:1] == ["model"] else trainable, **declared)

@@ -16,9 +16,13 @@ import torch
 from torchlopt._files import naming, write_atomically
 
 FILE_NAME = "result.json"
-FORMAT, FORMAT_VERSION = "torchlopt-result", 1
+FORMAT, FORMAT_VERSION = "torchlopt-result", 2
 MAX_BYTES = 2**22
 STATUSES = ("finished", "diverged", "crashed")
+# The settings of an optimizer that a sweep tunes. Any other setting makes another entry in the report.
+RATES = ("lr", "embedding_lr_factor")
+_CONDITIONS = {"shuffle": False, "accumulate": 1, "autocast": None, "ranks": 1}
+_LATER_SETTINGS = {"embedding_lr_factor": 1, "max_precondition_dim": 10000}
 
 
 @dataclass
@@ -31,6 +35,9 @@ class Result:
         curve: For each stretch of the run: the steps and seconds at its end, and its mean loss.
         train_loss, valid_loss: Of the final model, on fixed batches. Infinite unless the run finished.
         inputs: The SHA-256 of each file that the task and the optimizer name. Older results have none.
+        validation: For "valid_loss" and each metric, rows of steps, seconds and its value. Version 1 has none.
+        warnings: What went wrong without ending the run.
+        data: A checksum of one batch, if known.
     """
 
     task: str
@@ -43,23 +50,40 @@ class Result:
     train_loss: float = math.inf
     valid_loss: float = math.inf
     inputs: dict[str, str] = field(default_factory=dict)
+    validation: dict[str, list[list[float]]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    data: str = ""
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        """The settings, besides the task's and the budget, that change what is learned and are not at their default."""
+        return {key: self.config[key] for key, usual in _CONDITIONS.items() if self.config.get(key, usual) != usual}
 
     @property
     def problem(self) -> str:
         """What runs must share to be compared."""
         task = {key: value for key, value in self.config["task"].items() if key != "benchmark"}
-        return digest([task, self.config["steps"], self.config["valid_batches"]])
+        return digest([task, self.config["steps"], self.config["valid_batches"], *filter(None, [self.conditions])])
 
     @property
     def trial(self) -> str:
         """What the seeds of one setting of an optimizer share."""
-        return digest(self.config["optimizer"])
+        return digest(self.settings)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The optimizer's. Those that later releases added are left out while they do what the first one did."""
+        given = self.config["optimizer"].items()
+        return {key: value for key, value in given if key != "tune" and _LATER_SETTINGS.get(key, ...) != value}
+
+    def as_json(self) -> str:
+        """One line."""
+        values = {name: None if value == math.inf else value for name, value in dataclasses.asdict(self).items()}
+        return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **values}, default=str)
 
     def save(self, folder: Path) -> None:
         """Write the file whole, or not at all."""
-        values = {name: None if value == math.inf else value for name, value in dataclasses.asdict(self).items()}
-        stamped = {"format": FORMAT, "format_version": FORMAT_VERSION, **values}
-        write_atomically(folder / FILE_NAME, json.dumps(stamped, default=str).encode())
+        write_atomically(folder / FILE_NAME, self.as_json().encode())
 
     @classmethod
     def load(cls, path: Path) -> "Result":
@@ -67,29 +91,51 @@ class Result:
         with naming(path):
             if path.stat().st_size > MAX_BYTES:
                 raise ValueError(f"It has more than {MAX_BYTES:,} bytes, so it is no run's result. Move it away.")
-            try:
-                values = {"inputs": {}} | json.loads(path.read_bytes())
-                if values["format"] != FORMAT:
-                    raise ValueError(values["format"])
-                if (version := values["format_version"]) == FORMAT_VERSION:
-                    found = {part.name: values[part.name] for part in dataclasses.fields(cls)}
-                    return cls(**found | {name: math.inf for name in found if found[name] is None})._checked()  # type: ignore[arg-type]
-                problem = f"It has format version {version}, and this torchlopt reads {FORMAT_VERSION}. Upgrade it."
-            except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-                problem = "It is damaged, or is no run's result. Delete it, and a sweep will repeat that run."
-            raise ValueError(problem)
+            return cls.from_json(path.read_bytes())
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Result":
+        """Undo `as_json`, of this version or an earlier one."""
+        try:
+            values = {"inputs": {}, "validation": {}, "warnings": [], "data": ""} | json.loads(text)
+            if values["format"] != FORMAT:
+                raise ValueError(values["format"])
+            if (version := values["format_version"]) in range(1, FORMAT_VERSION + 1):
+                found = {part.name: values[part.name] for part in dataclasses.fields(cls)}
+                return cls(**found | {name: math.inf for name in found if found[name] is None})._checked()  # type: ignore[arg-type]
+            problem = f"It has format version {version}, and this torchlopt reads {FORMAT_VERSION}. Upgrade it."
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            problem = "It is damaged, or is no run's result. Delete it, and a sweep will repeat that run."
+        raise ValueError(problem)
 
     def _checked(self) -> "Result":
-        self.curve = [[int(steps), float(seconds), float(loss)] for steps, seconds, loss in self.curve]
+        self.curve = _checked_curve(self.curve)
+        self.validation = {name: _checked_curve(points) for name, points in self.validation.items()}
         self.train_loss, self.valid_loss = float(self.train_loss), float(self.valid_loss)
         if self.config.get("target") is not None:
             self.config["target"] = float(self.config["target"])
-        texts = self.task, self.optimizer, self.error, self.problem, self.trial, *self.inputs.values()
+        texts = (
+            self.task,
+            self.optimizer,
+            self.error,
+            self.problem,
+            self.trial,
+            self.data,
+            *self.warnings,
+            *self.inputs.values(),
+        )
         is_whole = self.status in STATUSES and (self.curve or self.status != "finished")
         is_whole = is_whole and not math.isnan(self.train_loss) and isinstance(self.config["optimizer"], dict)
         if not (is_whole and all(isinstance(text, str) for text in texts) and isinstance(self.config["seed"], int)):
             raise ValueError
         return self
+
+
+def _checked_curve(points: Any) -> list[list[float]]:
+    curve = [[int(steps), float(seconds), float(value)] for steps, seconds, value in points]
+    if not all(math.isfinite(number) for point in curve for number in point):
+        raise ValueError
+    return curve
 
 
 def digest(value: Any) -> str:

@@ -2,89 +2,184 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
+import hydra
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from torchlopt.experiments import report, train
+from torchlopt.experiments import jobs, report, stored, train
+from torchlopt.experiments.criteria import Criterion
 from torchlopt.experiments.errors import ChangedInputError, RunError
+from torchlopt.experiments.extras import missing_package, needs_extra
+from torchlopt.experiments.results import FILE_NAME
 
-_SHARED = {"threads": "1", "progress": "false", "hydra/launcher": "joblib"}
+_SHARED = {"threads": "1", "progress": "false", "hydra/launcher": "joblib", "rank_by": "valid_loss", "seed": "0,1,2"}
+_CONTENDERS = "adamw,muon,soap,schedule_free,prodigy,kfac,helm_v1,helm_v1_tuned"
 _EXAMPLES = """Each key=value goes to `torchlopt train -m`, whose --help lists the tasks and optimizers.
 
   torchlopt sweep small --out outputs/small
-  torchlopt sweep held_out optimizer=adam,kfac lr_factor=0.3,1,3 seed=0,1 --out outputs/mine
-  torchlopt sweep task=csv task.data.path=houses.csv task.data.target=price --out outputs/houses
+  torchlopt sweep validation optimizer=adamw,kfac optimizer.weight_decay=0,0.1 --out outputs/mine
+  torchlopt sweep task=csv task.data.path=iris.csv task.data.target=species rank_by=accuracy \\
+      optimizer=helm_v1,mine.safetensors,kfac,adamw --out outputs/iris
   torchlopt sweep full hydra/launcher=submitit_slurm --out outputs/full
 
 The first seed tunes. Run the same command again to resume."""
+Overrides = dict[str, str]
 
 
 def suite() -> dict[str, str]:
-    """The role of each task of the suite."""
-    files = sorted(resources.files("torchlopt.conf").joinpath("task").iterdir(), key=lambda file: file.name)
-    configs = {file.name.removesuffix(".yaml"): yaml.safe_load(file.read_text()) for file in files}
-    return {name: config["benchmark"]["role"] for name, config in configs.items() if "benchmark" in config}
+    """For each task of the small tier, the preset that runs it."""
+    return {name: each.get("preset", each["role"]) for name, each in _benchmarks("small").items()}
 
 
-def presets() -> dict[str, dict[str, str]]:
+def presets() -> dict[str, Overrides]:
     """The overrides that each preset stands for."""
-    roles = suite()
-    full = {"optimizer": "sgd,adam,adamw,muon,kfac", "lr_factor": "0.1,0.3,1,3,10", "seed": "0,1,2"}
-    small = {"task": "diabetes_mlp,docs_small_transformer", "optimizer": "adam,adamw,kfac"}
+    small, real = suite(), {name: each["role"] for name, each in _benchmarks("real").items()}
+    wide = {"optimizer": f"sgd,adam,{_CONTENDERS}", "lr_factor": "0.1,0.3,1,3,10"}
+    narrow = {"optimizer": _CONTENDERS, "lr_factor": "0.3,1,3"}
+
+    def of(tier: dict[str, str], role: str | None = None) -> Overrides:
+        return {"task": ",".join(name for name in tier if role in (None, tier[name]))}
+
     return {
-        "small": small | {"lr_factor": "0.3,1,3", "seed": "0,1"},
-        "full": {"task": ",".join(roles), **full},
-        **{
-            role: {"task": ",".join(name for name in roles if roles[name] == role), **full}
-            for role in ("training", "validation", "held_out")
-        },
+        "small": narrow | {"task": "diabetes_mlp,docs_small_transformer", "optimizer": "adam,adamw,kfac,helm_v1"},
+        "full": of(small) | wide,
+        **{role: of(small, role) | wide for role in ("training", "validation", "held_out")},
+        "real": of(real) | narrow,
+        **{f"real_{role}": of(real, role) | narrow for role in ("validation", "held_out")},
+        "gpu": narrow | {"task": "gpt2_code,resnet50_fashion", "hydra.launcher.n_jobs": "1", "threads": "null"},
     }
 
 
 def main() -> None:
     """Run the command."""
     known = presets()
+    arguments = _parser(known).parse_intermixed_args()
+    given = dict(word.split("=", 1) for word in arguments.words if "=" in word)
+    names = [word for word in arguments.words if "=" not in word] or ["small"]
+    if len(names) > 1 or names[0] not in known:
+        raise RunError(f"Name one preset of {', '.join(known)}, and give the rest as key=value. Got {' '.join(names)}.")
+    overrides = _SHARED | known[names[0]] | given | {"out": _quoted(arguments.out)}
+    if overrides["hydra/launcher"] != "joblib" and "hydra.launcher.n_jobs" not in given:
+        overrides.pop("hydra.launcher.n_jobs", None)
+    try:
+        criterion = Criterion.parse(overrides["rank_by"].strip("'\""))
+        groups = list(_groups(overrides, arguments.config_dir, are_chosen="optimizer" in given))
+        earlier = [run for path in arguments.against for run in stored.load(path)]
+    except ValueError as error:
+        raise RunError(str(error)) from None
+    names = [name for group in groups for name in _values("optimizer", group.get("name", group["optimizer"]))]
+    known_names = {name.strip("'\"") for name in names} | {run.optimizer for run in earlier}
+    known_names |= {path.name for path in arguments.out.glob("*/*")}
+    if arguments.baseline is not None and arguments.baseline.partition(" (")[0] not in known_names:
+        raise RunError(f"--baseline {arguments.baseline} is not among the optimizers. Add it to optimizer=.")
+    for run in earlier:
+        if not ((folder := jobs.folder_of(run, arguments.out)) / FILE_NAME).exists():
+            run.save(folder)
+    failure = _run_stages(groups, arguments.out, arguments.config_dir)
+    options: dict[str, Any] = {"rank_by": str(criterion), "already_said": str(failure or "")}
+    report.write_report([arguments.out], arguments.out, arguments.baseline, **options)
+    if failure:
+        raise failure
+
+
+def _parser(known: dict[str, Overrides]) -> argparse.ArgumentParser:
     listing = "\n".join(f"  {name}: {' '.join(map('='.join, preset.items()))}" for name, preset in known.items())
     parser = argparse.ArgumentParser(
         sys.argv[0],
         usage="%(prog)s [PRESET] [key=value ...] --out FOLDER",
         description="Tune each optimizer on each task alike, repeat the best with more seeds, and write the report.",
-        epilog=f"presets (by default small):\n{listing}\n\n{_EXAMPLES}",
+        epilog=f"presets (by default small), all with seed=0,1,2 rank_by=valid_loss:\n{listing}\n\n{_EXAMPLES}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--out", type=Path, required=True, help="the sweep's folder")
     parser.add_argument("--config-dir", help="a folder with your own task/ and optimizer/ configs")
-    arguments = parser.parse_intermixed_args()
-    given = dict(word.split("=", 1) for word in arguments.words if "=" in word)
-    names = [word for word in arguments.words if "=" not in word] or ["small"]
-    if len(names) > 1 or names[0] not in known:
-        raise RunError(f"Name one preset of {', '.join(known)}, and give the rest as key=value. Got {' '.join(names)}.")
-    overrides = _SHARED | known[names[0]] | given | {"out": "'" + str(arguments.out).replace("'", "\\'") + "'"}
-    first, *others = _values(overrides["seed"])
-    stages = [{"seed": first}, *([{"seed": ",".join(others), "lr_factor": "best"}] if others else [])]
+    parser.add_argument(
+        "--baseline", help="the optimizer that speed-ups are measured against; by default adam, or adamw"
+    )
+    parser.add_argument(
+        "--against", type=Path, action="append", default=[], metavar="FILE", help="stored results, to count as done"
+    )
+    return parser
+
+
+def _run_stages(groups: list[Overrides], out: Path, config_dir: str | None) -> RunError | None:
+    """Try the grid, widen it, and repeat the best. Gives the first failure that left the other runs going."""
+    first, *others = _values("seed", groups[0]["seed"])
+    stages = [{"seed": first}, {"seed": first, "lr_factor": "extend"}]
+    stages += [{"seed": ",".join(others), "lr_factor": "best"}] if others else []
     failure = None
-    for stage in stages:
-        sys.argv[1:] = ["--multirun", *map("=".join, (overrides | stage).items())]
-        sys.argv += ["--config-dir", arguments.config_dir] if arguments.config_dir else []
+    for overrides in (group | stage for stage in stages for group in groups):
+        sys.argv[1:] = ["--multirun", *map("=".join, overrides.items())]
+        sys.argv += ["--config-dir", config_dir] if config_dir else []
         try:
             train.main()
         except RunError as error:
             failure = failure or error
-            if isinstance(error, ChangedInputError) or not any(arguments.out.glob("*/*/*/result.json")):
+            if isinstance(error, ChangedInputError) or not any(out.glob(f"*/*/*/{FILE_NAME}")):
                 raise
-    report.write_report([arguments.out], arguments.out)
-    if failure:
-        raise failure
+    return failure
 
 
-def _values(seeds: str) -> list[str]:
+def _groups(overrides: Overrides, config_dir: str | None, are_chosen: bool) -> Iterator[Overrides]:
+    """Optimizers with the same overrides. A setting goes to those that have it, and the grid to the tuned ones."""
+    settings = {key: key.split(".")[1] for key in overrides if key.startswith("optimizer.")}
+    groups: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    unused = set(settings)
+    for name in _values("optimizer", overrides["optimizer"]):
+        own = {key: value for key, value in overrides.items() if key != "optimizer"}
+        if (config := _optimizer_config(name, config_dir)) is None and Path(path := name.strip("'\"")).exists():
+            own |= {"optimizer.weights": _quoted(path), "name": _quoted(path)}
+            name, config = "helm_v1", _optimizer_config("helm_v1", config_dir)
+        # With no config, Hydra will say what is wrong with the name.
+        lacks = set() if config is None else {key for key, setting in settings.items() if setting not in config}
+        unused &= lacks
+        if config is not None and (package := missing_package(config.get("_target_"))):
+            if are_chosen:
+                raise ValueError(needs_extra(name, package))
+            print(f"Left out: {needs_extra(name, package)}", file=sys.stderr)
+            continue
+        own = {key: value for key, value in own.items() if key not in lacks}
+        if config is not None and not config.get("tune", True) and "optimizer.tune" not in own:
+            own["lr_factor"] = "1"
+        groups.setdefault(tuple(own.items()), []).append(name)
+    if unused:
+        raise ValueError(f"None of {overrides['optimizer']} has the key {min(unused)!r}. To add it, put + before it.")
+    return (dict(own) | {"optimizer": ",".join(names)} for own, names in groups.items())
+
+
+def _optimizer_config(name: str, config_dir: str | None) -> dict[str, Any] | None:
+    folders = [f"hydra.searchpath=[{_quoted(f'file://{Path(config_dir).resolve()}')}]"] if config_dir else []
     try:
-        override = OverridesParser.create().parse_overrides([f"seed={seeds}"])[0]
-        return list(override.sweep_string_iterator()) if override.is_sweep_override() else [seeds]
+        with hydra.initialize_config_module("torchlopt.conf", version_base="1.3"):
+            config: Any = OmegaConf.to_container(hydra.compose("train", [f"optimizer={name}", *folders]).optimizer)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError):
+        return None
+    return config
+
+
+def _benchmarks(tier: str) -> dict[str, dict[str, Any]]:
+    files = sorted(resources.files("torchlopt.conf").joinpath("task").iterdir(), key=lambda file: file.name)
+    found = {file.name.removesuffix(".yaml"): yaml.safe_load(file.read_text()).get("benchmark") for file in files}
+    return {name: each for name, each in found.items() if each and each.get("tier", "small") == tier}
+
+
+def _quoted(text: object) -> str:
+    return "'" + str(text).replace("'", "\\'") + "'"
+
+
+def _values(key: str, text: str) -> list[str]:
+    try:
+        override = OverridesParser.create().parse_overrides([f"{key}={text}"])[0]
+        return list(override.sweep_string_iterator()) if override.is_sweep_override() else [text]
     except HydraException:
-        raise RunError(f"seed={seeds} cannot be read. Write seed=0,1,2.") from None
+        example = "0,1,2" if key == "seed" else "adamw,kfac"
+        raise RunError(f"{key}={text} cannot be read. Write {key}={example}.") from None

@@ -67,7 +67,7 @@ def load_checkpoint(
     """
     with open_tensor_file(existing_file(path, _CURE), CHECKPOINT) as file:
         saved_config, progress = (json_entry(file.metadata(), key) for key in ("config", "progress"))
-        if config is not None and (changes := list(_differences(saved_config, json.loads(json.dumps(config))))):
+        if config is not None and (changes := list(differences(saved_config, json.loads(json.dumps(config))))):
             raise ValueError(
                 f"Its run had another config: {'; '.join(changes)}. Restore that, or start in a new folder."
             )
@@ -95,7 +95,7 @@ def _filled(file: Any, like: Tree, prefix: str, within: str | None = None) -> Tr
         # Each particle had a copy of the frozen weights that the task now holds.
         saved = {name: shape for name, shape in saved.items() if name in wanted or "/model_state/" not in name}
     expected = {name: tuple(torch.as_tensor(leaf).shape) for name, leaf in wanted.items() if leaf is not None}
-    if change := next(_differences(saved, expected), None):
+    if change := next(differences(saved, expected), None):
         raise ValueError(f"It belongs to another rule, task, estimator or outer optimizer: the shape of {change}.")
 
     def read(name: str, leaf: Any) -> Any:
@@ -106,10 +106,11 @@ def _filled(file: Any, like: Tree, prefix: str, within: str | None = None) -> Tr
     return spec.unflatten([read(name, leaf) for name, leaf in wanted.items()])
 
 
-def _differences(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Each key whose value has changed, in words."""
     for key in {**saved, **current}:
         was, now = saved.get(key, "absent"), current.get(key, "absent")
         if isinstance(was, dict) and isinstance(now, dict):
-            yield from _differences(was, now, f"{prefix}{key}.")
+            yield from differences(was, now, f"{prefix}{key}.")
         elif was != now:
             yield f"{prefix}{key} was {was} and is now {now}"

@@ -1,65 +1,87 @@
-"""`Comparison`: each optimizer at its best setting on each task, and what may make that unfair."""
+"""`Comparison`: each optimizer at its best setting on each task."""
 
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torchlopt.experiments.inputs import checksum
-from torchlopt.experiments.results import Result
+from torchlopt.experiments.criteria import TRAINING_LOSS, Criterion, median_cost
+from torchlopt.experiments.results import RATES, Result
 
 MAX_TASKS, MAX_OPTIMIZERS = 200, 40
 STEPS, SECONDS, LOSS = range(3)
+TRAINING = Criterion(TRAINING_LOSS)
+_Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
 
 
 @dataclass
 class Entry:
-    """One optimizer on one task.
+    """One optimizer, with one value of each setting but its rates, on one task.
 
     Attributes:
-        trials: The runs of each setting that was tried.
-        scores: Each trial's final training loss, as the median over the seeds that all trials share.
+        trials: The runs of each setting of the rates that was tried.
+        scores: Each trial's cost, as the median over the seeds that all trials share.
         runs: The best trial's, one for each seed.
     """
 
+    criterion: Criterion
     trials: list[list[Result]]
     scores: list[float]
     runs: list[Result]
 
     @classmethod
-    def of(cls, results: Iterable[Result]) -> "Entry":
+    def of(cls, results: Iterable[Result], criterion: Criterion) -> "Entry":
         """Choose the best trial."""
-        by_trial = _grouped(results, lambda run: run.trial).values()
+        # Of runs that differ only in the metrics that they took, one that has this metric counts.
+        results = sorted(results, key=lambda run: (criterion.cost(run) < math.inf, run.status != "crashed"))
+        by_trial = sorted(grouped(results, lambda run: run.trial).values(), key=lambda runs: _rate(runs[0]) or 0)
         trials = [list({run.config["seed"]: run for run in runs}.values()) for runs in by_trial]
         shared = set.intersection(*({run.config["seed"] for run in runs} for runs in trials))
-        scores = [
-            statistics.median(run.train_loss for run in runs if run.config["seed"] in shared or not shared)
-            for runs in trials
+        orders = [
+            criterion.order([run for run in runs if run.config["seed"] in shared or not shared]) for runs in trials
         ]
-        return cls(trials, scores, trials[scores.index(min(scores))])
+        return cls(criterion, trials, [cost for cost, _ in orders], trials[orders.index(min(orders))])
+
+    def by(self, criterion: Criterion) -> "Entry":
+        """The same runs, tuned for something else."""
+        return Entry.of((run for runs in self.trials for run in runs), criterion)
 
     @property
     def lr(self) -> float | None:
         """The best learning rate."""
         return _rate(self.runs[0])
 
+    @property
+    def costs(self) -> list[float]:
+        """Of each seed, from the best to the worst."""
+        return sorted(map(self.criterion.cost, self.runs))
+
+    @property
+    def cost(self) -> float:
+        """The median of those."""
+        return median_cost(self.costs)
+
+    @property
+    def tuning_seconds(self) -> float:
+        """The training time of the trials that lost, each on its first seed."""
+        firsts = (min(runs, key=lambda run: run.config["seed"]) for runs in self.trials if runs is not self.runs)
+        return float(sum(run.curve[-1][SECONDS] for run in firsts if run.curve))
+
     def median(self, value: Callable[[Result], float]) -> float:
         """Over the seeds, where a run that did not finish counts as infinite."""
         return statistics.median(value(run) if run.status == "finished" else math.inf for run in self.runs)
 
-    @property
-    def lowest_loss(self) -> float:
-        """The lowest that the curves of more than half of the seeds reach."""
-        return statistics.median_high(
-            min(point[LOSS] for point in run.curve) if run.status == "finished" else math.inf for run in self.runs
-        )
+    def lowest(self, criterion: Criterion) -> float:
+        """The lowest cost that the curves of more than half of the seeds reach."""
+        curves = (criterion.curve(run) if run.status == "finished" else [] for run in self.runs)
+        return statistics.median_high(min((point[LOSS] for point in curve), default=math.inf) for curve in curves)
 
-    def arrival(self, loss: float | None, axis: int = SECONDS) -> float:
-        """The seconds or steps until the loss is first at or below `loss`."""
-        return math.inf if loss is None else self.median(lambda run: _crossing(run.curve, loss, axis))
+    def arrival(self, cost: float | None, axis: int = SECONDS, criterion: Criterion = TRAINING) -> float:
+        """The seconds or steps until the curve is first at or below `cost`."""
+        return math.inf if cost is None else self.median(lambda run: _crossing(criterion.curve(run), cost, axis))
 
     def by_rate(self) -> dict[float, float]:
         """The best score at each learning rate, in rising order."""
@@ -84,10 +106,21 @@ class Contest:
     baseline: Entry | None
 
     def speed_up(self, entry: Entry, axis: int = SECONDS) -> float | None:
-        """How many times sooner than the baseline `entry` reaches the baseline's lowest loss. 0 if it never does."""
-        if self.baseline is None or (bar := self.baseline.lowest_loss) == math.inf:
+        """How many times sooner than the baseline `entry` reaches the baseline's best. 0 if it never does."""
+        if self.why_no_speed_up(entry):
             return None
-        return self.baseline.arrival(bar, axis) / max(entry.arrival(bar, axis), 1e-9)
+        assert self.baseline is not None
+        bar = self.baseline.lowest(criterion := entry.criterion)
+        return self.baseline.arrival(bar, axis, criterion) / max(entry.arrival(bar, axis, criterion), 1e-9)
+
+    def why_no_speed_up(self, entry: Entry) -> str | None:
+        """If there is none."""
+        if self.baseline is None:
+            return "the baseline has no run on that task. Choose another with --baseline"
+        for each in (self.baseline, entry):
+            if any(run.status == "finished" and not each.criterion.curve(run) for run in each.runs):
+                return f"some runs have no curve of their {each.criterion.label}"
+        return "most of the baseline's runs failed" if self.baseline.lowest(entry.criterion) == math.inf else None
 
     def slowdown(self, entry: Entry, axis: int) -> float:
         """The cost of reaching the target, as a multiple of the least that any entry needs."""
@@ -99,72 +132,69 @@ class Contest:
 
 
 class Comparison:
-    """Runs, sorted into contests. Those of one task name and different task settings or budgets are kept apart."""
+    """Runs, sorted into contests. Those of one task name and different task settings or budgets are kept apart.
 
-    def __init__(self, results: Sequence[Result], baseline: str | None) -> None:
-        self.results, self.optimizers = results, sorted({run.optimizer for run in results})
-        if baseline is not None and baseline not in self.optimizers:
-            raise ValueError(f"No run has the optimizer {baseline!r}. Choose --baseline from {self.optimizers}.")
-        self.baseline = baseline or "adam"
-        groups = _grouped(results, lambda run: (run.task, run.problem))
+    Args:
+        rank_by: By default what most of the runs were started with.
+    """
+
+    def __init__(self, results: Sequence[Result], baseline: str | None, rank_by: str | None = None) -> None:
+        usual = Counter(str(run.config.get("rank_by", TRAINING_LOSS)) for run in results).most_common(1)[0][0]
+        self.results, self.criterion = results, Criterion.parse(rank_by or usual)
+        groups = grouped(results, lambda run: (run.task, run.problem))
+        swept: dict[str, set[str]] = defaultdict(set)
+        for runs in groups.values():
+            for name, own in grouped(runs, lambda run: run.optimizer).items():
+                swept[name] |= _varying([_flat(run.settings) for run in own]) - set(RATES)
+        self._labels = {id(run): _label(run.optimizer, _flat(run.settings), swept[run.optimizer]) for run in results}
+        self.optimizers = sorted(set(self._labels.values()))
         if len(groups) > MAX_TASKS or len(self.optimizers) > MAX_OPTIMIZERS:
             raise ValueError(
                 f"There are {len(groups)} tasks and {len(self.optimizers)} optimizers, and a report takes "
                 f"{MAX_TASKS} and {MAX_OPTIMIZERS}. Name fewer folders."
             )
-        names = Counter(task for task, _ in groups)
-        self.contests = [
-            self._contest(task if names[task] == 1 else f"{task} ({problem})", runs)
-            for (task, problem), runs in sorted(groups.items())
-        ]
-        self.warnings = [warning for contest in self.contests for warning in _doubts(contest)]
-        self.warnings += _changed_inputs(results)
+        if baseline is not None and baseline not in self.optimizers:
+            raise ValueError(f"No run has the optimizer {baseline!r}. Choose --baseline from {self.optimizers}.")
+        self.baseline = baseline or (
+            "adamw" if "adam" not in self.optimizers and "adamw" in self.optimizers else "adam"
+        )
+        self.contests = []
+        for task, problems in sorted(grouped(groups.values(), lambda runs: runs[0].task).items()):
+            settings = [_problem_settings(runs[0]) for runs in problems]
+            names = [_label(task, own, _varying(settings)) for own in settings]
+            self.contests += sorted(map(self._contest, names, problems), key=lambda contest: contest.name)
 
     def _contest(self, name: str, runs: Sequence[Result]) -> Contest:
-        entries = {key: Entry.of(own) for key, own in sorted(_grouped(runs, lambda run: run.optimizer).items())}
+        by_label = sorted(grouped(runs, lambda run: self._labels[id(run)]).items())
+        entries = {label: Entry.of(own, self.criterion) for label, own in by_label}
         target = min((found for run in runs if (found := run.config.get("target")) is not None), default=None)
         if target is None:
-            lowest = [entry.lowest_loss for entry in entries.values()]
+            lowest = [entry.lowest(TRAINING) for entry in entries.values()]
             target = statistics.median_high(finite) if (finite := list(filter(math.isfinite, lowest))) else None
         role = (runs[0].config["task"].get("benchmark") or {}).get("role", "")
         return Contest(name, str(role), target, entries, entries.get(self.baseline))
 
 
-def _doubts(contest: Contest) -> Iterable[str]:
-    for name, entry in contest.entries.items():
-        rates = list(entry.by_rate())
-        if len(rates) > 1 and entry.lr in (rates[0], rates[-1]) and min(entry.scores) < math.inf:
-            side = "lowest" if entry.lr == rates[0] else "highest"
-            yield f"{contest.name}: the best lr of {name}, {entry.lr:g}, is the {side} of its grid. Widen the grid."
-        yield from _other_edges(contest.name, name, entry)
-        if crashed := [run for runs in entry.trials for run in runs if run.status == "crashed"]:
-            yield f"{contest.name}: {len(crashed)} of the runs of {name} crashed. {crashed[0].error[:300]}"
-    budgets = {name: len(entry.trials) for name, entry in contest.entries.items()}
-    if len(set(budgets.values())) > 1:
-        yield f"{contest.name}: the optimizers had unequal numbers of trials: {budgets}."
-    setups = [run.environment for entry in contest.entries.values() for run in entry.runs if run.environment]
-    if len({(str(setup.get("hardware")), str(setup.get("threads"))) for setup in setups}) > 1:
-        yield f"{contest.name}: the runs differ in hardware or threads, so their seconds cannot be compared."
+def _problem_settings(run: Result) -> dict[str, Any]:
+    task = {key: value for key, value in run.config["task"].items() if key != "benchmark"}
+    return _flat(task) | run.conditions | {key: run.config[key] for key in ("steps", "valid_batches")}
 
 
-def _changed_inputs(results: Sequence[Result]) -> Iterable[str]:
-    versions: dict[str, set[str]] = defaultdict(set)
-    for run in results:
-        for name, recorded in run.inputs.items():
-            if run.status != "crashed":
-                versions[name].add(recorded)
-    for name, recorded_versions in versions.items():
-        if len(recorded_versions) > 1:
-            yield f"The runs read {len(recorded_versions)} different versions of {name}, so they may not be comparable."
-        elif checksum(name) not in (None, *recorded_versions):
-            yield f"{name} is no longer the file that the runs read."
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
 
 
-def _other_edges(task: str, name: str, entry: Entry) -> Iterable[str]:
-    for key, best in entry.runs[0].config["optimizer"].items():
-        tried = {value for runs in entry.trials if _is_number(value := runs[0].config["optimizer"].get(key))}
-        if key != "lr" and _is_number(best) and best and len(tried) > 1 and best in (min(tried), max(tried)):
-            yield f"{task}: the best {key} of {name}, {best:g}, is on the edge of its grid. Widen the grid."
+def _varying(settings: Sequence[Mapping[str, Any]]) -> set[str]:
+    keys = {key for own in settings for key in own}
+    return {key for key in keys if len({repr(own.get(key, ...)) for own in settings}) > 1}
+
+
+def _label(name: str, settings: Mapping[str, Any], keys: set[str]) -> str:
+    shown = ", ".join(f"{key}={settings[key]}" for key in sorted(keys) if key in settings)
+    return f"{name} ({shown})" if shown else name
 
 
 def _is_number(value: Any) -> bool:
@@ -177,15 +207,16 @@ def _rate(run: Result) -> float | None:
 
 def _crossing(curve: Sequence[Sequence[float]], loss: float, axis: int) -> float:
     """Read between the two points around it."""
-    for before, point in zip([curve[0], *curve], curve, strict=False):
+    for before, point in zip([*curve[:1], *curve], curve, strict=False):
         if point[LOSS] <= loss:
             share = (loss - point[LOSS]) / (before[LOSS] - point[LOSS]) if before is not point else 0
             return point[axis] - share * (point[axis] - before[axis])
     return math.inf
 
 
-def _grouped(results: Iterable[Result], key: Callable[[Result], _Key]) -> dict[_Key, list[Result]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """The items that have each key, in their order."""
     groups = defaultdict(list)
-    for run in results:
-        groups[key(run)].append(run)
+    for item in items:
+        groups[key(item)].append(item)
     return groups

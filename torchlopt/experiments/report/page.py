@@ -8,10 +8,11 @@ from matplotlib.figure import Figure
 
 from torchlopt.experiments.report import plots, tables
 from torchlopt.experiments.report.comparison import Comparison
+from torchlopt.experiments.report.verdict import verdict
 
 _STYLE = """
 body { font: 15px system-ui, sans-serif; margin: 2em auto; max-width: 1250px; padding: 0 1em; color: #222 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+table { display: block; overflow-x: auto; border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .6em; text-align: left; border-bottom: 1px solid #ddd }
 img { max-width: 100% }
 """
@@ -23,25 +24,34 @@ _CAPTIONS = {
     ),
     "speed_up": (
         "Speed-up",
-        "How much sooner each optimizer reaches the lowest loss of the tuned baseline. With no dot, it never does.",
+        "How much sooner each optimizer reaches the best value of the tuned baseline. With no dot, it never does.",
     ),
-    "steps": ("Loss against steps", "The median and the range over the seeds. The dotted line is the target."),
-    "seconds": ("Loss against seconds", "The same runs, on the clock."),
+    "validation_steps": ("Validation against steps", "The median and the range over the seeds."),
+    "validation_seconds": (
+        "Validation against seconds",
+        "The same runs, on the clock, which stops while they validate.",
+    ),
+    "steps": ("Training loss against steps", "The median and the range over the seeds. The dotted line is the target."),
+    "seconds": ("Training loss against seconds", "The same runs, on the clock."),
     "sensitivity": (
         "Sensitivity to the learning rate",
-        "The final training loss of each trial. A cross marks one that diverged or crashed.",
+        "The value of each trial. A cross marks one that diverged or crashed.",
     ),
 }
 
 
-def page(comparison: Comparison, figures: dict[str, Figure]) -> bytes:
+def page(comparison: Comparison, figures: dict[str, Figure], warnings: list[str]) -> bytes:
     """The page's bytes."""
     method = (
-        f"{len(comparison.results)} runs. Each optimizer is shown at the setting with the lowest final training loss, "
-        f"as the median over its seeds. Speed-ups are over {comparison.baseline}, and 0 means never reaching its loss."
+        f"{len(comparison.results)} runs. Each optimizer is shown at the rates that are best by "
+        f"{comparison.criterion.label}, as the median over its seeds. Speed-ups are over {comparison.baseline}, and 0 "
+        "means never reaching its best. Tuning seconds are those of the trials that lost."
     )
-    parts = [f"<p>{escape(method)}</p>", table(tables.overall(comparison))]
-    parts += listed("Warnings", comparison.warnings)
+    headline, *rest = (escape(tables.printable(line)) for line in verdict(comparison))
+    parts = [f"<p><strong>{headline}</strong>", *(f"<br>{line}" for line in rest), "</p>"]
+    is_one = len(comparison.contests) == 1
+    parts += [table((tables.brief if is_one else tables.overall)(comparison)), f"<p>{escape(method)}</p>"]
+    parts += listed("Warnings", warnings)
     parts += [picture(*_CAPTIONS[name], figure) for name, figure in figures.items()]
     parts += ["<h2>By task</h2>", table(tables.by_task(comparison))]
     parts += listed("Run on", sorted({json.dumps(run.environment) for run in comparison.results if run.environment}))

@@ -13,7 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from torchlopt.experiments.report.comparison import LOSS, SECONDS, STEPS, Comparison, Contest
+from torchlopt.experiments import criteria
+from torchlopt.experiments.criteria import Criterion
+from torchlopt.experiments.report.comparison import LOSS, SECONDS, STEPS, TRAINING, Comparison, Contest
 from torchlopt.experiments.report.tables import printable
 
 # Names are users' text, so they are never read as formulas.
@@ -31,12 +33,18 @@ def figures(comparison: Comparison) -> dict[str, Figure]:
         for number, name in enumerate(comparison.optimizers)
     }
     with matplotlib.rc_context(STYLE):
-        found = {"profiles": _profiles(comparison, styles)}
+        found, ranked = {}, comparison.criterion
+        # Runs that are ranked by their training loss show their validation loss.
+        validated = Criterion(criteria.LOSS if ranked == TRAINING else ranked.metric)
+        curves = {"validation_": validated} if any(map(validated.curve, comparison.results)) else {}
+        for prefix, criterion in (curves | {"": TRAINING}).items():
+            for axis, unit in _UNITS.items():
+                draw = functools.partial(_curves, axis=axis, criterion=criterion)
+                found[prefix + unit] = _for_each_task(comparison, styles, draw, unit, criterion.label)
+        found["sensitivity"] = _for_each_task(comparison, styles, _sensitivity, "learning rate", ranked.label)
         if any(contest.baseline for contest in comparison.contests):
             found["speed_up"] = _speed_ups(comparison, styles)
-        for axis, unit in _UNITS.items():
-            found[unit] = _for_each_task(comparison, styles, functools.partial(_curves, axis=axis), unit)
-        return found | {"sensitivity": _for_each_task(comparison, styles, _sensitivity, "learning rate")}
+        return found | {"profiles": _profiles(comparison, styles)}
 
 
 def rendered(figure: Figure, kind: str) -> bytes:
@@ -64,7 +72,7 @@ def grid(
 
 
 def _for_each_task(
-    comparison: Comparison, styles: Styles, draw: Callable[[Axes, Contest, Styles], None], unit: str
+    comparison: Comparison, styles: Styles, draw: Callable[[Axes, Contest, Styles], None], unit: str, label: str
 ) -> Figure:
     count = len(comparison.contests)
     columns = min(count, _COLUMNS)
@@ -73,22 +81,22 @@ def _for_each_task(
         draw(axes, contest, styles)
         # A fixed height spares the search for one.
         axes.set_title(printable(contest.name), fontsize=9, y=1)
-        axes.set(xlabel=unit * (number >= count - columns), ylabel="training loss" * (number % columns == 0))
+        axes.set(xlabel=unit * (number >= count - columns), ylabel=printable(label) * (number % columns == 0))
     for axes in panels[count:]:
         axes.remove()
     return figure
 
 
-def _curves(axes: Axes, contest: Contest, styles: Styles, axis: int) -> None:
+def _curves(axes: Axes, contest: Contest, styles: Styles, axis: int, criterion: Criterion) -> None:
     shown: list[float] = []
     for name, entry in contest.entries.items():
-        if curves := [run.curve for run in entry.runs if run.status == "finished"]:
+        if curves := [own for run in entry.runs if run.status == "finished" and (own := criterion.curve(run))]:
             points = np.array([curve[: min(map(len, curves))] for curve in curves])
-            x, losses = np.median(points[..., axis], 0), points[..., LOSS]
+            x, losses = np.median(points[..., axis], 0), criterion.sign * points[..., LOSS]
             axes.plot(x, np.median(losses, 0), linewidth=1.2, **styles[name])
             axes.fill_between(x, losses.min(0), losses.max(0), color=styles[name]["color"], alpha=0.2, linewidth=0)
             shown += [*losses[:, losses.shape[1] // 10 :].flat]
-    if contest.target is not None:
+    if contest.target is not None and criterion == TRAINING:
         axes.axhline(contest.target, color="gray", linewidth=0.8, linestyle=":")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
     _loss_axis(axes, shown)
@@ -97,7 +105,14 @@ def _curves(axes: Axes, contest: Contest, styles: Styles, axis: int) -> None:
 def _sensitivity(axes: Axes, contest: Contest, styles: Styles) -> None:
     for name, entry in contest.entries.items():
         scores = entry.by_rate()
-        axes.plot(list(scores), list(scores.values()), marker="o", markersize=3, linewidth=1.2, **styles[name])
+        axes.plot(
+            list(scores),
+            [entry.criterion.sign * cost for cost in scores.values()],
+            marker="o",
+            markersize=3,
+            linewidth=1.2,
+            **styles[name],
+        )
         failed = [rate for rate, score in scores.items() if score == math.inf]
         if failed:
             top = axes.get_xaxis_transform()
@@ -107,7 +122,8 @@ def _sensitivity(axes: Axes, contest: Contest, styles: Styles) -> None:
         _plain_ticks(axes.xaxis, ticker.LogLocator(numticks=6))
     finite = sorted(score for entry in contest.entries.values() for score in entry.scores if score < math.inf)
     # The worst trials would flatten the rest.
-    _loss_axis(axes, finite[: math.ceil(0.85 * len(finite))])
+    sign = next(iter(contest.entries.values())).criterion.sign
+    _loss_axis(axes, [sign * cost for cost in finite[: math.ceil(0.85 * len(finite))]])
 
 
 def _loss_axis(axes: Axes, values: list[float]) -> None:

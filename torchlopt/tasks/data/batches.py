@@ -45,12 +45,19 @@ class TensorBatches:
         self._home = tree_leaves(tensors)[0].device
         self._copies: dict[torch.device, Tree] = {}
 
+    def __len__(self) -> int:
+        return self._rows
+
     def __call__(self, key: Generator) -> Tree:
         return self.draw(key, (), self._home)
 
     def draw(self, key: Generator, shape: tuple[int, ...], device: torch.device) -> Tree:
         """Independent batches along leading axes of `shape`."""
-        rows = self.draw_rows(key, shape).to(device)
+        return self.take(self.draw_rows(key, shape), device, key)
+
+    def take(self, rows: Tensor, device: torch.device, key: Generator) -> Tree:
+        """The batch of these rows."""
+        rows = rows.to(device)
         return tree_map(lambda leaf: leaf.index_select(0, rows.flatten()).unflatten(0, rows.shape), self.on(device))
 
     def draw_rows(self, key: Generator, shape: tuple[int, ...]) -> Tensor:
@@ -82,11 +89,21 @@ class DatasetBatches:
             raise ValueError("The Dataset is empty.")
         self.dataset, self.batch_size = dataset, batch_size
 
+    def __len__(self) -> int:
+        return len(self.dataset)
+
     def __call__(self, key: Generator) -> Tree:
         *rows, seed = torch.randint(2**62, (self.batch_size + 1,), generator=key, device=key.device).tolist()
+        return self._collate([row % len(self) for row in rows], Generator().manual_seed(seed))
+
+    def take(self, rows: Tensor, device: torch.device, key: Generator) -> Tree:
+        """The batch of these rows, with any augmentation drawn from `key`."""
+        return tree_map(lambda leaf: leaf.to(device), self._collate(rows.tolist(), key))
+
+    def _collate(self, rows: list[int], key: Generator) -> Tree:
         # Augmentation inside __getitem__ draws from the CPU's global generator.
-        with drawing_from(Generator().manual_seed(seed)):
-            return default_collate([_plain(self.dataset[row % len(self.dataset)]) for row in rows])
+        with drawing_from(key):
+            return default_collate([_plain(self.dataset[row]) for row in rows])
 
 
 def batches_of(data: Any, batch_size: int) -> Split:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -21,11 +22,18 @@ def reconstruction_loss(logits: Tensor, pixels: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, pixels, reduction="sum") / len(logits)
 
 
+def contrastive_loss(logits: Tensor, _: None) -> Tensor:
+    """CLIP's: each title picks its text out of the batch, and each text its title."""
+    own = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+
+
 # For optimizers that must be told the loss: its name and its reduction.
 DECLARATIONS: dict[Any, dict[str, Any]] = {
     cross_entropy: {"loss": "cross_entropy"},
     F.cross_entropy: {"loss": "cross_entropy"},
     reconstruction_loss: {"loss": "binary_cross_entropy", "reduction": "batchmean"},
     F.binary_cross_entropy_with_logits: {"loss": "binary_cross_entropy"},
+    contrastive_loss: {"loss": "contrastive"},
     F.mse_loss: {"loss": "mse"},
 }

@@ -34,7 +34,7 @@ def convnet(shape: Sequence[int], channels: Sequence[int], classes: int) -> nn.S
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels[-1] * height * width, classes))
 
 
-class _TransformerBlock(nn.Module):
+class TransformerBlock(nn.Module):
     def __init__(self, width: int, heads: int, causal: bool) -> None:
         super().__init__()
         check_count("heads", heads)
@@ -59,7 +59,7 @@ class CharTransformer(nn.Module):
     def __init__(self, vocabulary: int, context: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
-        self.blocks = nn.Sequential(*(_TransformerBlock(width, heads, causal=True) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(TransformerBlock(width, heads, causal=True) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class VisionTransformer(nn.Module):
         self.patches = nn.Conv2d(shape[0], width, patch, patch)
         self.positions = nn.Embedding((shape[1] // patch) * (shape[2] // patch), width)
         nn.init.normal_(self.positions.weight, std=0.02)
-        self.blocks = nn.Sequential(*(_TransformerBlock(width, heads, causal=False) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(TransformerBlock(width, heads, causal=False) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, classes)
 
     def forward(self, images: Tensor) -> Tensor:

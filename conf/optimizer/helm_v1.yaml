@@ -1,0 +1,6 @@
+# Helm as it ships, with nothing tuned.
+defaults:
+  - learned
+  - _self_
+
+tune: false

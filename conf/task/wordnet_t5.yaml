@@ -1,0 +1,20 @@
+# All of a pretrained encoder-decoder: which word does this gloss explain?
+_target_: torchlopt.experiments.real.encoder_decoder
+data:
+  _target_: torchlopt.experiments.real.wordnet
+  folder: null
+model: google-t5/t5-small
+context: 24
+answer: 8
+batch_size: 32
+benchmark:
+  tier: real
+  role: held_out
+  steps: 24
+  shuffle: true
+  valid_batches: 6
+  valid_points: 4
+  adam_lr: 1.0e-3
+  warmup_steps: 2
+  soap_side: 1024
+  helm_lr: 0.3

@@ -1,0 +1,140 @@
+"""The real tier and the GPU tier, at toy size."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+from tests.experiments.test_processes import wait_until
+from tests.experiments.test_train import losses
+from tests.helpers import ROOT
+from torchlopt.experiments import real
+from torchlopt.experiments.results import Result
+from torchlopt.experiments.sweep import presets
+
+pytest.importorskip("transformers")
+TEXT = "task=gpt2_text task.data.path=notes.txt task.width=16 task.layers=2 task.vocabulary=300 task.context=8"
+IMAGES = "task=resnet50_images task.data.folder=pictures task.size=32"
+
+
+@pytest.fixture
+def own_files(command):
+    from PIL import Image
+
+    Path("notes.txt").write_text("".join(f"line {number % 7} of the café's notes\n" for number in range(300)))
+    for kind, colour in {"red": (200, 0, 0), "blue": (0, 0, 200)}.items():
+        Path("pictures", kind).mkdir(parents=True)
+        for number in range(5):
+            Image.new("RGB", (9, 6 + number), colour).save(f"pictures/{kind}/{number}.PNG")
+        Path("pictures", kind, "._0.png").write_text("left by macOS")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", presets()["real"]["task"].split(","))
+def test_each_task_of_the_real_tier_steps(command, task):
+    try:
+        command(f"train task={task} optimizer=adamw task.batch_size=8 steps=2 valid_batches=1 valid_points=1 out=run")
+    except SystemExit as stop:
+        if not any(cause in str(stop) for cause in ("cannot be loaded", "apt-get install")):
+            raise
+        pytest.skip(str(stop))
+    result = Result.load(Path("run/result.json"))
+    assert (result.status, result.config["shuffle"]) == ("finished", True)
+    assert result.config["optimizer"]["lr"] == OmegaConf.load(ROOT / f"conf/task/{task}.yaml").benchmark.adam_lr
+
+
+def test_wordnet_has_its_published_counts():
+    try:
+        corpus = real.wordnet()
+    except FileNotFoundError as error:
+        pytest.skip(str(error))
+    assert (len(corpus.texts), len(set(corpus.labels))) == (117_659, 45)
+    assert (corpus.titles.index("physical entity"), 0, corpus.titles.index("entity")) in corpus.links
+    pairs = {(a, kind, b) for a, kind, b in corpus.links if kind >= 8}
+    assert not any((b, kind, a) in pairs for a, kind, b in pairs)
+
+
+def test_a_text_with_a_mark_and_windows_line_ends_is_the_same_and_another_encoding_is_named(own_files):
+    text = Path("notes.txt").read_text()
+    Path("windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert real.text_file("windows.txt").texts == real.text_file("notes.txt").texts == [text]
+    for encoding in ("cp1252", "utf-16"):
+        Path("other.txt").write_text(text, encoding)
+        with pytest.raises(ValueError, match=r"other\.txt.*task\.data\.encoding"):
+            real.text_file("other.txt")
+        assert real.text_file("other.txt", encoding).texts == [text]
+
+
+def test_pictures_get_their_folders_label_and_a_damaged_one_is_named(own_files):
+    data = real.image_folder("pictures", 4)
+    images, labels = map(torch.cat, zip(data.train, data.valid, strict=True))
+    assert images.shape == (10, 3, 4, 4)
+    assert torch.equal(images[:, 0, 0, 0], 200 * labels)
+    Path("pictures/red/bad.jpg").write_text("no picture")
+    with pytest.raises(ValueError, match=r"Cannot read the picture .*bad\.jpg"):
+        real.image_folder("pictures", 4)
+
+
+@pytest.mark.slow
+def test_compiling_keeps_the_losses(command, own_files):
+    line = f"train {TEXT} task.layers=1 autocast=null steps=3 valid_points=1 valid_batches=1"
+    command(f"{line} compile=true out=compiled")
+    command(f"{line} out=run")
+    assert losses("compiled") == pytest.approx(losses(), rel=1e-4)
+
+
+def torchrun(line):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [
+        sys.executable,
+        *launcher,
+        "-m",
+        "torchlopt.experiments",
+        "train",
+        "device=cpu",
+        "progress=false",
+        *line.split(),
+    ]
+    return subprocess.Popen(command, start_new_session=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parallel", "optimizer"), [("ddp", "kfac"), ("ddp", "muon"), ("fsdp2", "helm_v1"), ("fsdp2", "muon")]
+)
+def test_a_killed_run_on_two_ranks_resumes_to_the_same_losses(own_files, parallel, optimizer):
+    line = f"{TEXT} task.batch_size=2 accumulate=2 steps=40 checkpoint_every=4 valid_batches=1 valid_points=4"
+    line += f" parallel={parallel} optimizer={optimizer}"
+    wait_until(process := torchrun(f"{line} out=run"), Path("run/checkpoints/latest.json").exists)
+    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+        os.kill(each.pid, signal.SIGKILL)
+    process.wait()
+    assert json.loads(Path("run/checkpoints/latest.json").read_text())["step"] < 40
+    assert [torchrun(f"{line} out={out}").wait(200) for out in ("run", "whole")] == [0, 0]
+    assert losses() == losses("whole")
+    assert sum(losses()[-4:]) < 0.9 * sum(losses()[:4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
+def test_two_ranks_equal_one_process_with_twice_the_batch(command, own_files, parallel):
+    line = f"{TEXT} autocast=null optimizer=adamw optimizer.lr=0.01 steps=8 valid_batches=999 valid_points=2"
+    assert torchrun(f"{line} task.batch_size=2 parallel={parallel} rank_by=accuracy out=two").wait(200) == 0
+    command(f"train {line} task.batch_size=4 out=run")
+    assert losses("two") == pytest.approx(losses(), rel=1e-4)
+    two, one = (Result.load(Path(folder, "result.json")) for folder in ("two", "run"))
+    assert two.valid_loss == pytest.approx(one.valid_loss, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_resnet_50_trains_on_a_folder_of_pictures_on_two_ranks(own_files):
+    line = f"{IMAGES} task.batch_size=4 optimizer=sgd optimizer.lr=1e-5 steps=2 valid_points=1 valid_batches=1"
+    assert torchrun(f"{line} autocast=null parallel=fsdp2 rank_by=accuracy out=run").wait(200) == 0
+    assert Result.load(Path("run/result.json")).validation.keys() == {"valid_loss", "accuracy"}

@@ -1,0 +1,103 @@
+"""Texts that need no download: Python's own library, WordNet from the system's package, or the user's file."""
+
+import ast
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from torchlopt._files import naming
+
+_PACKAGES = ("asyncio", "email", "importlib", "logging", "multiprocessing", "unittest", "urllib", "xml")
+_MAX_TEXT_BYTES, _PARAGRAPH = 2**32, 2**14
+_WORDNET = Path("/usr/share/wordnet")
+
+
+class Corpus(NamedTuple):
+    """Documents, and what else is known of each.
+
+    Attributes:
+        labels: Its class, from 0.
+        titles: A few words that it explains.
+        links: Rows of (document, kind of link, document).
+    """
+
+    name: str
+    texts: list[str]
+    labels: list[int] | None = None
+    titles: list[str] | None = None
+    links: list[tuple[int, int, int]] | None = None
+
+
+def python_source() -> Corpus:
+    """Python's library, without its tests: about 11 MB (PSF licence). It changes from version to version."""
+    library = Path(sysconfig.get_path("stdlib"))
+    left_out = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+    paths = (path for path in sorted(library.rglob("*.py")) if not left_out & set(path.relative_to(library).parts))
+    # These are written when Python is built.
+    own = (path for path in paths if "sysconfigdata" not in path.name and not path.parent.name.startswith("config-"))
+    return Corpus("python_source", [path.read_text("utf-8", "replace") for path in own])
+
+
+def python_docstrings() -> Corpus:
+    """Those of eight packages of Python's library, labelled by their package."""
+    library, documented = Path(sysconfig.get_path("stdlib")), (ast.Module, ast.ClassDef, ast.FunctionDef)
+    labels = {
+        docstring: label
+        for label, package in enumerate(_PACKAGES)
+        for path in sorted((library / package).rglob("*.py"))
+        if "test" not in path.relative_to(library).parts
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, documented) and (docstring := ast.get_docstring(node))
+    }
+    return Corpus("python_docstrings", list(labels), list(labels.values()))
+
+
+def text_file(path: str, encoding: str = "utf-8-sig") -> Corpus:
+    """A file of up to 4 GiB, in documents of whole lines."""
+    with naming(file := Path(path).expanduser()):
+        if (size := file.stat().st_size) > _MAX_TEXT_BYTES:
+            raise ValueError(f"It has {size:,} bytes, and the limit is {_MAX_TEXT_BYTES:,}.")
+        try:
+            with file.open(encoding=encoding) as lines:
+                texts = list(iter(lambda: "".join(lines.readlines(_PARAGRAPH)), ""))
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(f"It is not {encoding} text ({error}). Set task.data.encoding.") from None
+        if any("\0" in text for text in texts):
+            raise ValueError("It has NUL characters, so it is UTF-16 or is no text. Set task.data.encoding.")
+    return Corpus(file.stem, texts)
+
+
+def wordnet(folder: str | None = None) -> Corpus:
+    """The 117,659 glosses of WordNet 3.0 (Princeton University), with their words, categories and relations."""
+    home = _WORDNET if folder is None else Path(folder).expanduser()
+    paths = {kind: home / f"data.{name}" for kind, name in zip("nvar", ("noun", "verb", "adj", "adv"), strict=True)}
+    if not all(path.is_file() for path in paths.values()):
+        raise FileNotFoundError(
+            f"WordNet is not in {home}. Install it (apt-get install wordnet-base), "
+            "or set task.data.folder to the folder dict of WordNet 3.0."
+        )
+    texts, labels, titles, numbers, pointers = [], [], [], {}, []
+    for kind, path in paths.items():
+        with naming(path):
+            # The licence comes first, in indented lines.
+            for line in (line for line in path.read_text("utf-8").splitlines() if not line.startswith(" ")):
+                head, _, gloss = line.partition(" | ")
+                offset, category, _, count, *rest = head.split()
+                words, (links, *fields) = rest[: 2 * int(count, 16) : 2], rest[2 * int(count, 16) :]
+                numbers[kind, offset] = len(texts)
+                pointers += [(len(texts), *fields[4 * link : 4 * link + 3]) for link in range(int(links))]
+                texts.append(gloss.strip())
+                labels.append(int(category))
+                titles.append(words[0].partition("(")[0].replace("_", " "))
+    # Most relations are listed from both ends. One direction is kept, or a held-out link would be its twin's.
+    symbols = {
+        symbol: number for number, symbol in enumerate(("@", "@i", "#m", "#p", "#s", ";c", ";r", ";u", "+", "&"))
+    }
+    found = (
+        (source, symbols[symbol], numbers[kind, offset])
+        for source, symbol, offset, kind in pointers
+        if symbol in symbols
+    )
+    is_mutual = symbols["+"].__le__
+    graph = sorted({link for link in found if not is_mutual(link[1]) or link[0] < link[2]})
+    return Corpus("wordnet", texts, labels, titles, graph)

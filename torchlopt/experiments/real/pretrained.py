@@ -1,0 +1,68 @@
+"""Fine-tuning pretrained language models, which are loaded by name."""
+
+import functools
+from typing import Any
+
+import torch
+
+from torchlopt._checks import check_count
+from torchlopt.experiments.extras import require
+from torchlopt.experiments.real import hub
+from torchlopt.experiments.real.corpora import Corpus
+from torchlopt.experiments.real.tokens import rows_of, shuffled, task_of
+from torchlopt.tasks import ModuleTask
+from torchlopt.tasks.tables import fixed_shuffle
+
+# Fine-tuning reads far fewer, and the rest would only be tokenized.
+_MOST_DOCUMENTS = 20_000
+
+
+def encoder(data: Corpus, model: str, context: int = 32, batch_size: int = 16) -> ModuleTask:
+    """All of an encoder, with a new head, learns each document's label."""
+    rows, labels = fixed_shuffle(len(data.texts))[:_MOST_DOCUMENTS].tolist(), _needed(data, "labels")
+    columns = _tokenized(model, [data.texts[row] for row in rows], context)
+    make = functools.partial(hub.load, "AutoModelForSequenceClassification", model, num_labels=max(labels) + 1)
+    columns["labels"] = torch.tensor([labels[row] for row in rows])
+    return task_of(make, None, columns, batch_size, f"{data.name}_encoder")
+
+
+def decoder(
+    data: Corpus, model: str, context: int = 64, batch_size: int = 4, lora_rank: int | None = None
+) -> ModuleTask:
+    """A causal language model goes on learning: all of it, or adapters of `lora_rank` on its attention."""
+    tokenizer = hub.load("AutoTokenizer", model)
+    texts = shuffled(data.texts if data.titles is None else list(map("{}: {}".format, data.titles, data.texts)))
+    rows = rows_of(texts[:_MOST_DOCUMENTS], lambda batch: tokenizer(batch, add_special_tokens=False).input_ids, context)
+    make: Any = functools.partial(hub.load, "AutoModelForCausalLM", model, use_cache=False)
+    if lora_rank is not None:
+        check_count("lora_rank", lora_rank)
+        make = functools.partial(_with_adapters, make, lora_rank)
+    return task_of(make, None, {"input_ids": rows, "labels": rows}, batch_size, f"{data.name}_decoder")
+
+
+def encoder_decoder(data: Corpus, model: str, context: int = 32, answer: int = 8, batch_size: int = 16) -> ModuleTask:
+    """All of an encoder-decoder learns to name what a document explains."""
+    rows, titles = fixed_shuffle(len(data.texts))[:_MOST_DOCUMENTS].tolist(), _needed(data, "titles")
+    # A gloss's examples, after the semicolon, hold the word itself.
+    columns = _tokenized(model, [data.texts[row].partition(";")[0] for row in rows], context)
+    answers = _tokenized(model, [titles[row] for row in rows], answer)
+    columns["labels"] = answers["input_ids"].masked_fill(answers["attention_mask"] == 0, -100)
+    make = functools.partial(hub.load, "AutoModelForSeq2SeqLM", model, use_cache=False)
+    return task_of(make, None, columns, batch_size, f"{data.name}_encoder_decoder")
+
+
+def _needed(data: Corpus, field: str) -> Any:
+    if (values := getattr(data, field)) is None:
+        raise ValueError(f"This task needs {field}, and the corpus {data.name} has none.")
+    return values
+
+
+def _tokenized(model: str, texts: list[str], length: int) -> dict[str, torch.Tensor]:
+    check_count("context", length, minimum=2)
+    found = hub.load("AutoTokenizer", model)(texts, max_length=length, truncation=True, padding="max_length")
+    return {key: torch.tensor(found[key]) for key in ("input_ids", "attention_mask")}
+
+
+def _with_adapters(make: Any, rank: int) -> Any:
+    peft = require("peft")
+    return peft.get_peft_model(make(), peft.LoraConfig(r=rank, lora_alpha=2 * rank))
