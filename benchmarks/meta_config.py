@@ -3,6 +3,7 @@
     python benchmarks/meta_config.py OTHER_CHECKOUT        (needs Fashion-MNIST, and the other's kernel built)
 
 Each runs the config in a process of its own. They take outer steps in turn, on the same tasks, seeds and lengths.
+The clock is that process's CPU time.
 """
 
 import argparse
@@ -32,10 +33,10 @@ def serve() -> None:
     learner, key = meta_setup.build_learner(*arguments), torch.Generator().manual_seed(0)
     state = learner.init(key)
     for _ in sys.stdin:
-        start = time.perf_counter()
+        start = time.process_time()
         state, _, metrics = learner.update(state, key)
         steps = float(metrics["mean||inner_steps"]) * len(learner.gradient_estimators)
-        print(steps, time.perf_counter() - start, flush=True)
+        print(steps, time.process_time() - start, flush=True)
 
 
 def compare(other: Path, rounds: int) -> None:
@@ -58,7 +59,7 @@ def compare(other: Path, rounds: int) -> None:
     for name, (_, first) in turns[0].items():
         steps, seconds = map(sum, zip(*(turn[name] for turn in turns[1:]), strict=True))
         speeds[name] = steps / seconds
-        print(f"{name:6}{speeds[name]:7.0f} inner steps/s over {steps:,.0f}; the first outer step took {first:.0f} s")
+        print(f"{name:6}{speeds[name]:7.0f} inner steps/s over {steps:,.0f}, after {first:.0f} s for the first")
     print(f"{speeds['this'] / speeds['other']:.2f} times as fast")
 
 

@@ -10,6 +10,7 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
+from torchlopt._distributed import is_sharded
 from torchlopt.experiments.extras import missing_package, needs_extra
 from torchlopt.experiments.launch import without
 from torchlopt.tasks import ModuleTask
@@ -23,6 +24,12 @@ def build_optimizer(config: DictConfig, task: ModuleTask, module: nn.Module) -> 
     settings = without(config, "schedule", "tune")
     if package := missing_package(settings["_target_"]):
         raise ImportError(needs_extra(settings["_target_"], package))
+    if any(map(is_sharded, module.parameters())):
+        if settings["_target_"].startswith(("pytorch_optimizer.", "prodigyopt.")):
+            raise ValueError(f"{settings['_target_']} is not written for FSDP2's tensors. Use parallel=ddp.")
+        if settings["_target_"] == "torch.optim.SGD":
+            # Its fused kernel takes no DTensor.
+            settings["fused"] = False
     make = hydra.utils.instantiate(settings, _convert_="all", _partial_=True)
     names = list(inspect.signature(make.func).parameters)
     declared: dict[str, Any] = {}
