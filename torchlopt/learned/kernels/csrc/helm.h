@@ -2,6 +2,7 @@
 #pragma once
 #include <array>
 #include <limits>
+#include <new>
 
 #include "helm_whitening.h"
 #include "threads.h"
@@ -10,9 +11,10 @@ namespace helm {
 
 class Step {
  public:
-  Step(const HelmCall& call, Index threads) : call_(call) {
-    jobs_.reserve(call.particles * call.tensor_count);
-    for (Index particle = 0; particle < call.particles; ++particle) {
+  // For the particles from `first` up to `end`.
+  Step(const HelmCall& call, Index threads, Index first, Index end) : call_(call), first_(first), end_(end) {
+    jobs_.reserve((end - first) * call.tensor_count);
+    for (Index particle = first; particle < end; ++particle) {
       for (Index tensor = 0; tensor < call.tensor_count; ++tensor) {
         const Job& job = jobs_.emplace_back(call.tensors[tensor], call.addresses[tensor], call.addresses[call.tensor_count + tensor], particle);
         const Index chunks = (job.size() + kChunk - 1) / kChunk;
@@ -31,11 +33,11 @@ class Step {
     const FlushDenormals flush;
     const bool finite = measure();
     if (!finite && call_.only_if_finite) return false;
-    for (Index particle = 0; particle < call_.particles; ++particle) steer(particle);
+    for (Index particle = first_; particle < end_; ++particle) steer(particle);
     advance_factors();
     whiten();
     apply();
-    for (Index particle = 0; particle < call_.particles; ++particle) ++call_.counts[particle];
+    for (Index particle = first_; particle < end_; ++particle) ++call_.counts[particle];
     return finite;
   }
 
@@ -88,7 +90,7 @@ class Step {
   }
 
   void steer(Index particle) {
-    Job *const begin = &jobs_[particle * call_.tensor_count], *const end = begin + call_.tensor_count;
+    Job *const begin = &jobs_[(particle - first_) * call_.tensor_count], *const end = begin + call_.tensor_count;
     const float num_steps = call_.num_steps[particle];
     float pooled[kPooled] = {};
     for (Job* job = begin; job != end; ++job) {
@@ -113,7 +115,7 @@ class Step {
     Numbering due;
     for (Index number = 0; number < job_count(); ++number) {
       Job& job = jobs_[number];
-      const bool is_time = job.signals->age < kRefreshEvery || call_.counts[number / call_.tensor_count] % kRefreshEvery == 0;
+      const bool is_time = job.signals->age < kRefreshEvery || call_.counts[first_ + number / call_.tensor_count] % kRefreshEvery == 0;
       const Index blocks = is_time ? blocks_.first[number + 1] - blocks_.first[number] : 0;
       if (blocks) job.left.measure(), job.right.measure();
       due.add(blocks, blocks);
@@ -143,7 +145,7 @@ class Step {
       const Job& job = jobs_[number];
       const double* const step_size = call_.tensors[number % call_.tensor_count].step_size;
       const double lr = step_size[0], weight_decay = step_size[1];
-      const Index steps_taken = call_.counts[number / call_.tensor_count];
+      const Index steps_taken = call_.counts[first_ + number / call_.tensor_count];
       const float step = lr * job.controls.step * job.momentum_square / (job.momentum_square + 1e-3f);
       const float decay = step * job.controls.decay + lr * weight_decay, scale = job.direction_scale;
       Vec slopes = {};
@@ -166,11 +168,31 @@ class Step {
   }
 
   const HelmCall call_;
+  const Index first_, end_;
   std::vector<Job> jobs_;
   Numbering chunks_, tiles_, blocks_;
   Index threads_;
   std::vector<Workspace> spaces_;
   std::vector<Sums> sums_;
 };
+
+// Returns whether the gradients were finite. Where it can, a thread takes one particle through all the passes,
+// and so finds it in its own cache.
+inline bool step(const HelmCall& call, Index threads) {
+  const bool shares_evenly = call.particles % threads == 0 || call.particles >= 4 * threads;
+  if (call.only_if_finite || call.particles == 1 || !shares_evenly) return Step(call, threads, 0, call.particles).run();
+  Numbering particles;
+  particles.add(call.particles, call.particles);
+  std::atomic<bool> finite{true}, has_memory{true};
+  run_tasks(call.run_on_team, threads, particles, kForwards, [&](Index particle, Index) {
+    try {
+      if (!Step(call, 1, particle, particle + 1).run()) finite = false;
+    } catch (const std::bad_alloc&) {
+      has_memory = false;
+    }
+  });
+  if (!has_memory) throw std::bad_alloc();
+  return finite;
+}
 
 }  // namespace helm

@@ -47,5 +47,5 @@ EXPORT Index torchlopt_steer_celo(const CeloController* controller) {
 
 // Returns 1 if all gradients are finite, and 0 if not.
 EXPORT Index torchlopt_step_helm(const HelmCall* call, Index threads) {
-  return or_else<Index>(-1, [&] { return helm::Step(*call, threads).run(); });
+  return or_else<Index>(-1, [&] { return helm::step(*call, threads); });
 }
