@@ -90,7 +90,7 @@ def test_the_shipped_weights_config_runs(command):
         tasks.load_fashion_mnist()
     except FileNotFoundError:
         pytest.skip("Fashion-MNIST is not installed")
-    short = "steps=2 episodes.min_length=3 episodes.max_length=3 episodes.num_tasks=1"
+    short = "steps=2 episodes.min_length=3 episodes.max_length=3 episodes.num_tasks=1 episodes.compile=false"
     short += " tasks.train.pretrained_mlp.steps=1 tasks.train.pretrained_char_transformer.steps=1"
     command(f"meta-train --config-name helm_v1 {short} out=run")
     rule, theta = learned.load("run")

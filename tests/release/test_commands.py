@@ -1,6 +1,7 @@
 """The folders that the release's command left are resumed and reported."""
 
 import csv
+import json
 
 import pytest
 
@@ -28,6 +29,13 @@ def test_a_runs_folder_resumes(name, folder):
     assert not (folder / name / "best.safetensors").exists()
     commands.run(folder, f"{commands.RESUMABLE[name]} steps=3")
     stored.assert_reaches(weights(f"{name}/weights.safetensors"), weights(f"{name}.reached.safetensors"), start)
+
+
+def test_a_config_that_the_release_saved_runs_again(folder):
+    saved = folder / "runs" / "adam"
+    commands.run(folder, f"train --config-path {saved} --config-name config out=again hydra.run.dir=again")
+    again, before = (json.loads((each / "losses.json").read_text()) for each in (folder / "again", saved))
+    assert again == pytest.approx(before, rel=1e-5)
 
 
 def test_the_report_of_old_results_keeps_its_values(folder):

@@ -18,7 +18,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import CompactHydraException, HydraException, InstantiationException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from torchlopt._checks import check_count
@@ -152,6 +152,10 @@ def _check_keys(config: DictConfig, config_name: str) -> None:
     """Hydra accepts any key that is added with +, or that a user's own file holds."""
     groups = {entry.name for entry in resources.files("torchlopt.conf").iterdir() if entry.is_dir()}
     defaults = _shipped_keys(config_name)
+    # A config.yaml that an earlier release saved lacks the keys that have come since.
+    with open_dict(config):
+        for key in defaults.keys() - {"defaults", "hydra", *config}:
+            config[key] = defaults[key]
     for key, section in defaults.items():
         if key != "hydra" and isinstance(section, dict):
             _refuse_unknown([f"{key}.{inner!s}" for inner in config[key] if inner not in section])

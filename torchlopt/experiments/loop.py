@@ -110,7 +110,7 @@ class Training:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the run."""
-        parts = {"model": self.model, "optimizer": self._optimizer, "batches": self._batches}
+        parts: dict[str, Any] = {"model": self.model, "optimizer": self._optimizer, "batches": self._batches}
         state = {name: part.state_dict() for name, part in parts.items()}
         return state | {"step": self._step, "dropout": self._dropout.get_state()}
 

@@ -47,7 +47,10 @@ class Muon(torch.optim.Optimizer):
             param: self._views(param, param.detach()) for param in params if param.ndim > 1 and param not in outer
         }
         vectors = [param for param in params if param.ndim < 2]
-        groups = [{"params": vectors, "factor": 1}, {"params": [each for each in params if each in outer]}]
+        groups: list[dict[str, Any]] = [
+            {"params": vectors, "factor": 1},
+            {"params": [each for each in params if each in outer]},
+        ]
         groups[1]["factor"] = embedding_lr_factor
         self._adamw = torch.optim.AdamW(groups, lr, weight_decay=weight_decay, fused=True)
         self._muon = None

@@ -3,7 +3,7 @@
 import ast
 import sysconfig
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchlopt._files import naming
 
@@ -76,7 +76,7 @@ def wordnet(folder: str | None = None) -> Corpus:
             f"WordNet is not in {home}. Install it (apt-get install wordnet-base), "
             "or set task.data.folder to the folder dict of WordNet 3.0."
         )
-    texts, labels, titles, numbers, pointers = [], [], [], {}, []
+    texts, labels, titles, numbers, pointers = list[str](), [], [], {}, list[Any]()
     for kind, path in paths.items():
         with naming(path):
             # The licence comes first, in indented lines.
@@ -98,6 +98,5 @@ def wordnet(folder: str | None = None) -> Corpus:
         for source, symbol, offset, kind in pointers
         if symbol in symbols
     )
-    is_mutual = symbols["+"].__le__
-    graph = sorted({link for link in found if not is_mutual(link[1]) or link[0] < link[2]})
+    graph = sorted({link for link in found if link[1] < symbols["+"] or link[0] < link[2]})
     return Corpus("wordnet", texts, labels, titles, graph)
