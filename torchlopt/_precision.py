@@ -1,5 +1,6 @@
 """The precision that all optimizer arithmetic runs in: float32 or wider."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -56,6 +57,18 @@ def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Keep a surrounding autocast from demoting our matrix products."""
     active = device.type != "meta" and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if active else nullcontext()
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """On this thread of a CPU they count as zero. Each would otherwise cost some processors a hundred cycles."""
+    # torch has no getter. Python's own arithmetic obeys the same flag.
+    was_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
 
 
 def full_precision_products(device: torch.device) -> AbstractContextManager[None]:

@@ -46,10 +46,10 @@ def test_the_report_can_rank_by_something_else(report):
         ((0.7, 0.75, 0.79), ["Winner by accuracy: a, with 0.85. Next: b, with 0.75.", "The seeds bear this out"]),
         (
             (0.7, 0.75, 0.81),
-            ["Winner by accuracy: a,", "The seeds do not bear this out: those of a overlap those of b."],
+            ["Winner by accuracy: a,", "The seeds do not bear out a winner: those of a overlap those of b."],
         ),
         ((0.7, 0.75), ["Winner by accuracy: a,", "The seeds cannot bear this out"]),
-        ((0.8, 0.85, 0.9), ["Tied by accuracy: a and b, with 0.85.", "The seeds do not bear this out"]),
+        ((0.8, 0.85, 0.9), ["Tied by accuracy: a and b, with 0.85.", "The seeds do not bear out a winner"]),
     ],
 )
 def test_the_first_lines_name_the_winner_and_weigh_the_seeds(report, capsys, theirs, sentences):

@@ -8,6 +8,7 @@ from tests.helpers import assert_same, seeded
 from tests.meta.problems import estimates, lopt_step, regression
 from tests.meta.test_lopt_step import SGD, Sequence
 from torchlopt import meta
+from torchlopt._precision import flushing_denormals
 from torchlopt._random import global_generator
 
 
@@ -55,3 +56,12 @@ def test_a_recurrent_task_runs_under_the_flags_for_precision_and_keeps_them(flag
         )
     finally:
         flags.fp32_precision = before
+
+
+def test_flushing_denormals_restores_either_setting():
+    tiny = torch.tensor(1e-30)
+    with flushing_denormals():
+        with flushing_denormals():
+            assert tiny * 1e-10 == 0
+        assert tiny * 1e-10 == 0
+    assert tiny * 1e-10 > 0

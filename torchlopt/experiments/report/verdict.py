@@ -58,7 +58,10 @@ def _on_one_task(contest: Contest, label: str) -> list[str]:
     if not _has_seeds(contest):
         return [first, f"The seeds cannot bear this out: that takes {_FEWEST_SEEDS} of each. Add seed=0,1,2."]
     if close := _overlapping(contest):
-        return [first, f"The seeds do not bear this out: those of {ranked[0][0]} overlap those of {', '.join(close)}."]
+        return [
+            first,
+            f"The seeds do not bear out a winner: those of {ranked[0][0]} overlap those of {', '.join(close)}.",
+        ]
     return [first, f"The seeds bear this out: the worst of {ranked[0][0]} beats every seed of the others."]
 
 

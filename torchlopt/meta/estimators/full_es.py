@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 
 from torchlopt._checks import check_count, check_positive
 from torchlopt._random import stream
-from torchlopt._tree import Tree, tree_index, tree_stack
+from torchlopt._tree import Tree, tree_index
 from torchlopt.meta.estimators.base import Estimating, SlotEstimates, SlotEstimator, counted
 from torchlopt.meta.records import TruncatedUnrollOut, WorkerWeights
 from torchlopt.meta.unroll.schedules import TruncationSchedule, overrides_next_state
@@ -104,9 +104,7 @@ class FullES(WholeEpisodeEstimator):
     def _scores(self, weights: WorkerWeights, thetas: Tree, seed: int, length: int, datas: Any) -> Work[Tensor]:
         """Each particle's F, kept as a running value so that memory does not grow with the length."""
         step, outer_state = self.truncated_step, weights.outer_state
-        partners = tree_stack(
-            [step._whole_episodes(tree_index(thetas, i), outer_state, stream(seed), length) for i in (0, 1)]
-        )
+        partners = step._whole_episodes_of_partners(thetas, outer_state, stream(seed), length)
         score: Any = torch.tensor(math.inf) if self.loss_type == "min" else 0
         count: Any = 0
 

@@ -113,7 +113,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
     ) -> Tree:
         """Every slot at the start of its first episode."""
         seed = draw_seed(key)
-        state = self._start(self._alone(theta, theta_is_vector), seed, outer_state)
+        state = tree_index(self._start(self._alone(theta, theta_is_vector), seed, outer_state), 0)
         if self._offset:
             shares = torch.rand(self.num_tasks, dtype=torch.float64, generator=stream(seed, "stagger"))
             state["inner_step"] = (shares * state["length"].clamp_max(self._offset)).long()
@@ -160,7 +160,10 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         return rule_name(self.learned_opt)
 
     def _whole_episodes(self, thetas: Tree, outer_state: OuterState, key: Generator, length: int) -> Tree:
-        return self._start(repeated(thetas, 1), draw_seed(key), outer_state, length)
+        return tree_index(self._start(repeated(thetas, 1), draw_seed(key), outer_state, length), 0)
+
+    def _whole_episodes_of_partners(self, thetas: Tree, outer_state: OuterState, key: Generator, length: int) -> Tree:
+        return self._start(thetas, draw_seed(key), outer_state, length)
 
     def _check_never_ends(self, estimator: str) -> None:
         if not isinstance(self.trunc_sched, NeverEndingTruncationSchedule):
@@ -212,10 +215,10 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         return Episodes(self.task_family, self._rule, self.trunc_sched, self._step_factors, outer_state)
 
     def _start(self, thetas: Tree, seed: int, outer_state: OuterState | None, length: int | None = None) -> Tree:
-        """A new episode in every slot, for one partner."""
+        """A new episode in every slot, the same for all partners."""
         episodes = self._episodes(outer_state)
         starts = [episodes.draw(slot, seed, length) for slot in range(self.num_tasks)]
-        return tree_index(episodes.begin(starts, thetas), 0)
+        return episodes.begin(starts, thetas)
 
     def _unroll(self, unroll: Unroll, state: Tree, first: int = 0) -> Work[Tree]:
         if (window := self._window_for(unroll, state)) is None:

@@ -166,6 +166,11 @@ class VectorizedTruncatedStep(TruncatedStep):
         """Each slot at the start of an episode of `length` steps, under its own theta."""
         return self.init_step_state(thetas, outer_state, key, theta_is_vector=True)
 
+    def _whole_episodes_of_partners(self, thetas: Tree, outer_state: OuterState, key: Generator, length: int) -> Tree:
+        """The same for partners that share all randomness."""
+        partners = (tree_index(thetas, i) for i in range(len(tree_leaves(thetas)[0])))
+        return tree_stack([self._whole_episodes(own, outer_state, copy_of(key), length) for own in partners])
+
     def _check_never_ends(self, estimator: str) -> None:
         """Refuse a step that is known to end episodes by itself."""
 

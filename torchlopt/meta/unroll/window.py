@@ -5,13 +5,14 @@ and then only launches: on CUDA as one graph, or if episodes start in it, as a g
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchlopt._precision import no_autocast
+from torchlopt._precision import flushing_denormals, no_autocast
 from torchlopt._random import drawing_from, seed_of, stream
 from torchlopt._replay import NotReplayableError, Recording
 from torchlopt._tree import Tree, tree_flatten, tree_index, tree_leaves, tree_map
@@ -62,6 +63,8 @@ class UnrollWindow:
         self._gradients = _TaskProgram(tasks, "gradients", self._state, buffers[0], self._cursor, compiled)
         # Lends its state to the global generator while the steps draw from that.
         self._key = stream(0, device=self._device)
+        # A mere replay keeps the bits of the task's own code.
+        self._arithmetic = flushing_denormals if compiled else nullcontext
         self._phases: list[Callable[[], None]] = [self._train]
         self._scores = None
         with drawing_from(self._key):
@@ -101,7 +104,9 @@ class UnrollWindow:
             own = copied(tree_index(self._state["task_param"], 0))
             cfgs.append(tree_map(lambda leaf: leaf.expand(len(stretch.seeds), *leaf.shape), own))  # noqa: B023
             # Only a length that comes again is worth a graph of its own.
-            self._take_steps(stretch.seeds, as_one=len(stretch.seeds) == min(length, self.capacity))
+            as_one = len(stretch.seeds) == min(length, self.capacity)
+            with self._arithmetic():
+                self._take_steps(stretch.seeds, as_one)
         is_done = torch.cat([stretch.is_done for stretch in stretches])
         return TruncatedUnrollOut(
             self._losses[: len(is_done)].clone(),
