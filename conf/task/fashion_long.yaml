@@ -4,14 +4,14 @@ data:
   _target_: torchlopt.tasks.load_fashion_mnist
   folder: null
   download: false
-hidden_sizes: [128, 128]
-batch_size: 128
+hidden_sizes: [64, 64]
+batch_size: 64
 benchmark:
   tier: real
   role: validation
   steps: 20000
   shuffle: true
-  valid_batches: 40
+  valid_batches: 80
   valid_points: 10
   adam_lr: 3.0e-3
   warmup_steps: 1000

@@ -10,10 +10,10 @@ batch_size: 32
 benchmark:
   tier: real
   role: validation
-  steps: 50
+  steps: 32
   shuffle: true
   valid_batches: 8
-  valid_points: 5
+  valid_points: 4
   adam_lr: 1.0e-3
   warmup_steps: 2
   soap_side: 1024

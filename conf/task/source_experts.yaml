@@ -11,10 +11,10 @@ batch_size: 16
 benchmark:
   tier: real
   role: validation
-  steps: 400
+  steps: 300
   shuffle: true
   valid_batches: 16
   valid_points: 5
   adam_lr: 3.0e-3
-  warmup_steps: 20
+  warmup_steps: 15
   soap_side: 1024

@@ -9,10 +9,10 @@ batch_size: 4
 benchmark:
   tier: real
   role: validation
-  steps: 40
+  steps: 30
   shuffle: true
-  valid_batches: 8
-  valid_points: 5
+  valid_batches: 4
+  valid_points: 3
   adam_lr: 3.0e-3
   warmup_steps: 2
   soap_side: 1024

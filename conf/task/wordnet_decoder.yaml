@@ -6,15 +6,15 @@ data:
 model: distilbert/distilgpt2
 lora_rank: null
 context: 64
-batch_size: 8
+batch_size: 4
 benchmark:
   tier: real
   role: held_out
   steps: 20
   shuffle: true
-  valid_batches: 4
-  valid_points: 4
+  valid_batches: 6
+  valid_points: 2
   adam_lr: 3.0e-4
-  warmup_steps: 2
+  warmup_steps: 1
   soap_side: 1024
   helm_lr: 0.1

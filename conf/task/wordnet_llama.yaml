@@ -12,10 +12,10 @@ batch_size: 16
 benchmark:
   tier: real
   role: held_out
-  steps: 160
+  steps: 128
   shuffle: true
-  valid_batches: 12
-  valid_points: 5
+  valid_batches: 8
+  valid_points: 4
   adam_lr: 1.0e-3
-  warmup_steps: 8
+  warmup_steps: 7
   soap_side: 1024

@@ -6,15 +6,15 @@ data:
 model: google-t5/t5-small
 context: 24
 answer: 8
-batch_size: 32
+batch_size: 16
 benchmark:
   tier: real
   role: held_out
-  steps: 24
+  steps: 20
   shuffle: true
-  valid_batches: 6
-  valid_points: 4
+  valid_batches: 10
+  valid_points: 2
   adam_lr: 1.0e-3
-  warmup_steps: 2
+  warmup_steps: 1
   soap_side: 1024
   helm_lr: 0.3

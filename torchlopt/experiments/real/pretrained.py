@@ -9,12 +9,12 @@ from torchlopt._checks import check_count
 from torchlopt.experiments.extras import require
 from torchlopt.experiments.real import hub
 from torchlopt.experiments.real.corpora import Corpus
-from torchlopt.experiments.real.tokens import rows_of, shuffled, task_of
+from torchlopt.experiments.real.tokens import first_of, rows_of, shuffled, task_of
 from torchlopt.tasks import ModuleTask
 from torchlopt.tasks.tables import fixed_shuffle
 
 # Fine-tuning reads far fewer, and the rest would only be tokenized.
-_MOST_DOCUMENTS = 20_000
+_MOST_DOCUMENTS, _MOST_CHARACTERS = 20_000, 2**21
 
 
 def encoder(data: Corpus, model: str, context: int = 32, batch_size: int = 16) -> ModuleTask:
@@ -32,7 +32,9 @@ def decoder(
     """A causal language model goes on learning: all of it, or adapters of `lora_rank` on its attention."""
     tokenizer = hub.load("AutoTokenizer", model)
     texts = shuffled(data.texts if data.titles is None else list(map("{}: {}".format, data.titles, data.texts)))
-    rows = rows_of(texts[:_MOST_DOCUMENTS], lambda batch: tokenizer(batch, add_special_tokens=False).input_ids, context)
+    rows = rows_of(
+        first_of(texts, _MOST_CHARACTERS), lambda batch: tokenizer(batch, add_special_tokens=False).input_ids, context
+    )
     make: Any = functools.partial(hub.load, "AutoModelForCausalLM", model, use_cache=False)
     if lora_rank is not None:
         check_count("lora_rank", lora_rank)

@@ -22,11 +22,16 @@ def shuffled(texts: Sequence[str]) -> list[str]:
     return [texts[place] for place in fixed_shuffle(len(texts)).tolist()]
 
 
+def first_of(texts: Sequence[str], characters: int) -> list[str]:
+    """Those that begin within this many characters."""
+    starts = itertools.accumulate(map(len, texts), initial=0)
+    return [text for text, start in zip(texts, starts, strict=False) if start < characters]
+
+
 def learn_subwords(texts: Sequence[str], vocabulary: int) -> Callable[[list[str]], list[list[int]]]:
     """Byte-pair encoding, learned on the first texts. The number 0 is left for padding."""
     check_count("vocabulary", vocabulary, minimum=258)
-    tokenizer, sizes = require("tokenizers").ByteLevelBPETokenizer(), itertools.accumulate(map(len, texts), initial=0)
-    sample = [text for text, before in zip(texts, sizes, strict=False) if before < _MOST_CHARACTERS_TO_LEARN]
+    tokenizer, sample = require("tokenizers").ByteLevelBPETokenizer(), first_of(texts, _MOST_CHARACTERS_TO_LEARN)
     tokenizer.train_from_iterator(sample, vocabulary, show_progress=False, special_tokens=["<padding>"])
     return lambda batch: [encoded.ids for encoded in tokenizer.encode_batch(batch)]
 
