@@ -122,6 +122,23 @@ def test_a_grid_grows_until_the_best_lies_inside_it_and_a_resume_adds_nothing(tm
     assert done[3:] == added
 
 
+def test_a_grid_grows_on_when_a_trial_for_the_best_point_wins_at_the_end_too(tmp_path, monkeypatch):
+    # At the best point, and at the end.
+    losses = {3: (4, 4), 1: (3, 3), 0.3: (2, 5), 0.09: (2.5, 2.5), 0.027: (6, 6)}
+    done = []
+
+    def run_once(result, sweep):
+        done.append(lr := result.config["optimizer"]["lr"])
+        curve = {"valid_loss": [[1, 1, losses[lr][0]], [2, 2, losses[lr][1]]]}
+        dataclasses.replace(result, valid_loss=losses[lr][1], validation=curve).save(jobs.folder_of(result, sweep))
+
+    monkeypatch.setattr(jobs, "run_once", run_once)
+    for lr in (0.3, 1, 3):
+        run_once(start := run("adamw", lr, 0, ()), tmp_path)
+    train._extend(start, tmp_path, Criterion("valid_loss"), 4)
+    assert done[3:] == [0.09, 0.027]
+
+
 def test_stored_results_give_the_same_report(report, command):
     rows = report([*seeds("a", 0.8, 0.9), *seeds("b", 0.7, 0.8)], "--export all.jsonl.gz")
     command("report all.jsonl.gz --out again")

@@ -59,14 +59,15 @@ def _job(config: DictConfig, folder: Path) -> None:
 def _extend(result: Result, sweep: Path, criterion: Criterion, most: int) -> None:
     """Widen the grid of each rate in turn. A run that widened it says so, and so a resumed sweep keeps count."""
     for key in RATES:
-        for each in dict.fromkeys((criterion, criterion.twin) if key == "lr" else (criterion,)):
-            for _ in range(most):
-                trials = jobs.trials_in(sweep, result)
-                rates = tuning.beyond_the_edge(trials, each, key)
-                if rates is None or sum(run.config.get("extends") == key for run in trials) >= most:
-                    break
-                (further := _with(result, rates)).config["extends"] = key
-                jobs.run_once(further, sweep)
+        criteria = (criterion, criterion.twin) if key == "lr" else (criterion,)
+        for _ in range(most):
+            trials = jobs.trials_in(sweep, result)
+            # A trial for the one criterion may put the other's best on the edge.
+            rates = next(filter(None, (tuning.beyond_the_edge(trials, each, key) for each in criteria)), None)
+            if rates is None or sum(run.config.get("extends") == key for run in trials) >= most:
+                break
+            (further := _with(result, rates)).config["extends"] = key
+            jobs.run_once(further, sweep)
 
 
 def _with(result: Result, settings: dict[str, Any]) -> Result:
