@@ -135,6 +135,7 @@ def test_two_ranks_equal_one_process_with_twice_the_batch(command, own_files, pa
 
 @pytest.mark.slow
 def test_resnet_50_trains_on_a_folder_of_pictures_on_two_ranks(own_files):
-    line = f"{IMAGES} task.batch_size=4 optimizer=sgd optimizer.lr=1e-5 steps=2 valid_points=1 valid_batches=1"
+    # Pictures of one colour leave batch norm no variance, and give gradients of 1e9.
+    line = f"{IMAGES} task.batch_size=4 optimizer=sgd optimizer.lr=1e-15 steps=2 valid_points=1 valid_batches=1"
     assert torchrun(f"{line} autocast=null parallel=fsdp2 rank_by=accuracy out=run").wait(200) == 0
     assert Result.load(Path("run/result.json")).validation.keys() == {"valid_loss", "accuracy"}
