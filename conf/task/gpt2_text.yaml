@@ -3,7 +3,7 @@ _target_: torchlopt.experiments.real.language_model
 data:
   _target_: torchlopt.experiments.real.text_file
   path: ???
-  encoding: utf-8-sig
+  encoding: null
 architecture: gpt2
 width: 768
 layers: 12

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import psutil
@@ -61,15 +62,17 @@ def test_wordnet_has_its_published_counts():
     assert not any((b, kind, a) in pairs for a, kind, b in pairs)
 
 
-def test_a_text_with_a_mark_and_windows_line_ends_is_the_same_and_another_encoding_is_named(own_files):
+@pytest.mark.parametrize(("encoding", "form"), [("utf-8-sig", "NFD"), ("cp1252", "NFC"), ("utf-16", "NFC")])
+def test_a_text_is_the_same_however_it_was_saved(own_files, encoding, form):
     text = Path("notes.txt").read_text()
-    Path("windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert real.text_file("windows.txt").texts == real.text_file("notes.txt").texts == [text]
-    for encoding in ("cp1252", "utf-16"):
-        Path("other.txt").write_text(text, encoding)
-        with pytest.raises(ValueError, match=r"other\.txt.*task\.data\.encoding"):
-            real.text_file("other.txt")
-        assert real.text_file("other.txt", encoding).texts == [text]
+    Path("other.txt").write_text(unicodedata.normalize(form, text), encoding, newline="\r\n")
+    assert "".join(real.text_file("other.txt").texts) == text
+
+
+def test_an_empty_text_is_named(own_files):
+    Path("empty.txt").write_text("\n")
+    with pytest.raises(ValueError, match=r"empty\.txt.*empty"):
+        real.text_file("empty.txt")
 
 
 def test_pictures_get_their_folders_label_and_a_damaged_one_is_named(own_files):

@@ -1,14 +1,16 @@
 """Texts that need no download: Python's own library, WordNet from the system's package, or the user's file."""
 
 import ast
+import itertools
 import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchlopt._files import naming
+from torchlopt._files import existing_file, naming
+from torchlopt.tasks.data.files import text_lines
 
 _PACKAGES = ("asyncio", "email", "importlib", "logging", "multiprocessing", "unittest", "urllib", "xml")
-_MAX_TEXT_BYTES, _PARAGRAPH = 2**32, 2**14
+_MAX_TEXT_BYTES, _LINES_IN_A_DOCUMENT = 2**32, 256
 _WORDNET = Path("/usr/share/wordnet")
 
 
@@ -52,19 +54,11 @@ def python_docstrings() -> Corpus:
     return Corpus("python_docstrings", list(labels), list(labels.values()))
 
 
-def text_file(path: str, encoding: str = "utf-8-sig") -> Corpus:
-    """A file of up to 4 GiB, in documents of whole lines."""
-    with naming(file := Path(path).expanduser()):
-        if (size := file.stat().st_size) > _MAX_TEXT_BYTES:
-            raise ValueError(f"It has {size:,} bytes, and the limit is {_MAX_TEXT_BYTES:,}.")
-        try:
-            with file.open(encoding=encoding) as lines:
-                texts = list(iter(lambda: "".join(lines.readlines(_PARAGRAPH)), ""))
-        except (UnicodeError, LookupError) as error:
-            raise ValueError(f"It is not {encoding} text ({error}). Set task.data.encoding.") from None
-        if any("\0" in text for text in texts):
-            raise ValueError("It has NUL characters, so it is UTF-16 or is no text. Set task.data.encoding.")
-    return Corpus(file.stem, texts)
+def text_file(path: str, encoding: str | None = None) -> Corpus:
+    """A file of up to 4 GiB, read as `load_text` reads it, in documents of whole lines."""
+    with naming(file := existing_file(path, "Set task.data.path to a text file.")):
+        lines = text_lines(file, encoding, _MAX_TEXT_BYTES)
+        return Corpus(file.stem, list(iter(lambda: "".join(itertools.islice(lines, _LINES_IN_A_DOCUMENT)), "")))
 
 
 def wordnet(folder: str | None = None) -> Corpus:

@@ -47,10 +47,10 @@ def load_npz(path: str | os.PathLike[str], x: str = "x", y: str = "y") -> TableD
         return table_data(path.stem, inputs, labels, int(labels.max()) + 1, standardise=False)
 
 
-def text_lines(path: Path, encoding: str | None) -> Generator[str, None, None]:
+def text_lines(path: Path, encoding: str | None, limit: int | None = None) -> Generator[str, None, None]:
     """The lines, with one spelling of line ends and of accents, and with no byte order mark."""
-    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
-        raise ValueError(f"It has {size:,} bytes, and the limit is {MAX_TEXT_BYTES:,}. Use a part of it, or a Dataset.")
+    if (size := path.stat().st_size) > (limit := limit or MAX_TEXT_BYTES):
+        raise ValueError(f"It has {size:,} bytes, and the limit is {limit:,}. Use a part of it, or a Dataset.")
     encoding, count, is_blank = encoding or _encoding_of(path), 0, True
     cure = "Save it as UTF-8, or set the data's encoding, as in encoding=cp1251 or utf-16-le."
     try:
