@@ -15,6 +15,7 @@ from tests.helpers import (
     ALL_RULES,
     FUSED_RULES,
     HELM,
+    HELM2,
     assert_same,
     batch_loss,
     random_theta,
@@ -22,15 +23,22 @@ from tests.helpers import (
     snapshot,
     train,
 )
+from torchlopt.learned.helm_optimizer import Helm
 
 # These tests choose large values, to see their effect.
-pytestmark = pytest.mark.filterwarnings("ignore:helm (decays the weights|chooses its own)", "ignore:.* has passed the")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:helm2? (decays the weights|chooses its own)", "ignore:.* has passed the"
+)
 
 
 def learned(rule, **options):
     return lambda _, params, **more: torchlopt.LearnedOptimizer(
         params, (rule, random_theta(rule)), 20, **options, **more
     )
+
+
+def helm(**options):
+    return lambda _, params, **more: Helm(params, weights=(HELM2, random_theta(HELM2)), **options, **more)
 
 
 def transform(_, params, **options):
@@ -65,6 +73,9 @@ BUILDERS = {
     "celo2": learned(FUSED_RULES[4]),
     "helm": learned(HELM),
     "helm, plain": learned(HELM, fused=False),
+    "helm2": helm(),
+    "helm2, plain": helm(num_steps=20, fused=False),
+    "multi_steps, helm2": accumulated(helm()),
     "rnn_mlp": learned(ALL_RULES[-1]),
     "kfac": kfac,
     "normalized kfac": normalized_kfac,
@@ -184,7 +195,7 @@ def test_lr_scales_the_whole_change_and_at_zero_keeps_every_bit(build, lr):
     assert_same(model[2].state_dict(), start[2].state_dict())
 
 
-@pytest.mark.parametrize("name", [name for name in BUILDERS if "kfac" not in name])
+@pytest.mark.parametrize("name", [name for name in BUILDERS if "kfac" not in name and "helm2" not in name])
 def test_weight_decay_is_decoupled(name):
     start, plain, decayed = small_model(), small_model(), small_model()
     for model, weight_decay in [(plain, 0.0), (decayed, 0.1)]:
@@ -352,7 +363,9 @@ def test_an_unsupported_gradient_is_named_with_nothing_changed(build, kind):
     optimizer = build(model, [*model.named_parameters(), ("odd", odd)])
     batch_loss(model, 0).backward()
     odd.grad_dtype = None
-    odd.grad = odd.detach().to_sparse() if kind == "sparse" else odd.detach().to(torch.complex64)
+    # Helm takes torch's usual sparse layout.
+    layout = torch.sparse_csr if isinstance(optimizer, Helm) else torch.sparse_coo
+    odd.grad = odd.detach().to_sparse(layout=layout) if kind == "sparse" else odd.detach().to(torch.complex64)
     before = snapshot(model, optimizer)
     with pytest.raises(ValueError, match=f"gradient of parameter 'odd' .*{kind}"):
         optimizer.step(loss=1.0)

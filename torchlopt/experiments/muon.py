@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchlopt._checks import check_positive
 from torchlopt._distributed import is_sharded
+from torchlopt.learned.layout import stacks_of
 from torchlopt.optim.base import run_closure
 
 
@@ -41,7 +42,7 @@ class Muon(torch.optim.Optimizer):
         params = [param for param in model.parameters() if param.requires_grad]
         # With "fused", a load keeps AdamW's count of steps on the parameter's device.
         super().__init__(params, {"lr": lr, "fused": True})
-        outer, stacks = _outer_matrices(model, params), _stacks(model)
+        outer, stacks = _outer_matrices(model, params), stacks_of(model)
         self._stacks = {param for param in params if param in stacks}
         self._matrices = {
             param: self._views(param, param.detach()) for param in params if param.ndim > 1 and param not in outer
@@ -94,9 +95,3 @@ def _outer_matrices(model: nn.Module, params: list[nn.Parameter]) -> set[Tensor]
     if (head := next((each for each in heads if each is not None), None)) is not None:
         return embeddings | {head.weight}
     return embeddings | {*[param for param in params if param.ndim > 1 and param not in embeddings][-1:]}
-
-
-def _stacks(model: nn.Module) -> set[Tensor]:
-    """Parameters of three axes that are no convolution's kernel."""
-    owners = (module for module in model.modules() if not hasattr(module, "kernel_size"))
-    return {param for module in owners for param in module.parameters(recurse=False) if param.ndim == 3}

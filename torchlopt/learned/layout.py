@@ -3,9 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchlopt.learned.rule import Shape
+
+_LAYOUTS = None, "jax_layout", "embedding"
 
 
 def axes_in_jax_order(rank: int, jax_layout: bool) -> list[int]:
@@ -47,18 +49,38 @@ def marked(names: Sequence[str], marks: bool | Collection[str], keyword: str) ->
     return [name in chosen for name in names]
 
 
-def marked_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """A model's named parameters as param groups: those in PyTorch's layout, in JAX's, and the embeddings."""
-    marks: dict[nn.Parameter, str] = {}
+def marked_groups(model: nn.Module, more: Collection[str] = ()) -> list[dict[str, Any]]:
+    """A model's named parameters as param groups: those in PyTorch's layout, in JAX's, and the embeddings.
+
+    `more` may ask for the marks "output" and "stack" too, each mixture of which makes a further group.
+    """
+    layouts: dict[Tensor, str] = {}
     for module in model.modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is not None and isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            marks[weight] = "embedding"
+            layouts[weight] = "embedding"
         # Hugging Face's dense layer of shape (in, out), recognised without importing it.
         elif weight is not None and type(module).__name__ == "Conv1D" and weight.ndim == 2:
-            marks.setdefault(weight, "jax_layout")
-    groups = []
-    for mark in (None, "jax_layout", "embedding"):
-        if named := [(name, param) for name, param in model.named_parameters() if marks.get(param) == mark]:
-            groups.append({"params": named} | ({mark: True} if mark else {}))
-    return groups
+            layouts.setdefault(weight, "jax_layout")
+    roles = {mark: {"output": _outputs, "stack": stacks_of}[mark](model) for mark in more}
+    groups: dict[tuple[int, tuple[str, ...]], list[tuple[str, Tensor]]] = {}
+    for name, param in model.named_parameters():
+        own = tuple(mark for mark, tensors in roles.items() if param in tensors)
+        groups.setdefault((_LAYOUTS.index(layouts.get(param)), own), []).append((name, param))
+    return [
+        {"params": groups[layout, own]} | dict.fromkeys(filter(None, (_LAYOUTS[layout], *own)), True)
+        for layout, own in sorted(groups)
+    ]
+
+
+def stacks_of(model: nn.Module) -> set[Tensor]:
+    """Parameters of three axes that are no convolution's kernel."""
+    kernels = {param for module in model.modules() if hasattr(module, "kernel_size") for param in module.parameters()}
+    return {param for param in model.parameters() if param.ndim == 3 and param not in kernels}
+
+
+def _outputs(model: nn.Module) -> set[Tensor]:
+    """The weight of the head that a Hugging Face model names, or else of the last dense layer."""
+    named = [getattr(module, "get_output_embeddings", lambda: None)() for module in model.modules()]
+    heads = list(filter(None, named)) or [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    return {param for head in heads for name, param in head.named_parameters(recurse=False) if name == "weight"}

@@ -3,8 +3,8 @@
 import functools
 import hashlib
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,10 @@ class LearnedOptimizer(TransformOptimizer):
     """
 
     _rule_counts_steps = True
+    # Whether a weight_decay of None stays, the marks that only a subclass's groups have, and a warning's cure.
+    _chooses_decay = False
+    _more_marks: tuple[str, ...] = ()
+    _past_the_end = "To go on, build a new one with the num_steps that remain, and load no state."
     # Of each group as it was added. A sharding library may later put other tensors there.
     _given_shapes: tuple[tuple[Shape, ...], ...] = ()
 
@@ -78,18 +82,18 @@ class LearnedOptimizer(TransformOptimizer):
         rule, own_lr, own_decay = rule._as_drop_in()
         check_needs(rule, num_steps=num_steps)
         self._rule, self._guard = rule, Guard()
-        self._marks = {"jax_layout": jax_layout, "embedding": embedding}
+        self._marks = {"jax_layout": jax_layout, "embedding": embedding} | dict.fromkeys(self._more_marks, False)
         super().__init__(
             marked_groups(params) if isinstance(params, nn.Module) else params,
             _drop_in(rule, theta, fused, self._guard),
             own_lr if lr is None else lr,
-            own_decay if weight_decay is None else weight_decay,
+            own_decay if weight_decay is None and not self._chooses_decay else cast(float, weight_decay),
             num_steps=num_steps,
             multi_device=multi_device,
             process_group=process_group,
         )
-        if rule._anneals:
-            _warn_of_adamws_settings(rule, self.param_groups)
+        if rule._last_step:
+            _warn_of_adamws_settings(rule, self._step_settings())
 
     @property
     def skipped_steps(self) -> int:
@@ -126,8 +130,8 @@ class LearnedOptimizer(TransformOptimizer):
         marks = {mark: [key for key, member in members.items() if member.group[mark]] for mark in self._marks}
         return super()._init_keywords(members) | marks
 
-    def _starts_from_shapes(self) -> bool:
-        return self._rule._starts_from_shapes
+    def _starts_in_new_memory(self) -> bool:
+        return self._rule._starts_in_new_memory or self._rule._starts_from_shapes
 
     def _shared_loss(self, loss: Tensor, device: torch.device) -> Tensor | None:
         if not self._rule.needs_loss and several_processes():
@@ -154,19 +158,19 @@ class LearnedOptimizer(TransformOptimizer):
         super()._run(plan, grads, loss)
         if isinstance(plan.step, KernelStep) and plan.step.bound.binding.shards is not None:
             self._cache["unconsolidated"] = True
-        if self._rule._anneals and "passed_horizon" not in self._cache:
+        if self._rule._last_step and "passed_horizon" not in self._cache:
             self._watch_horizon(plan.parts.shared)
 
     def _watch_horizon(self, shared: Entries) -> None:
         if "horizon_readers" not in self._cache:
             self._cache["horizon_readers"] = _cuda_graph.LateReader(), _cuda_graph.LateReader()
         counts, horizons = self._cache["horizon_readers"]
-        count, horizon = counts.read(shared["count"]), horizons.read(shared["model/num_steps"])
+        count, horizon = counts.read(shared["count"]), horizons.read(shared[f"model/{self._rule._last_step}"])
         if horizon and count > horizon:
             self._cache["passed_horizon"] = True
             warnings.warn(
-                f"LearnedOptimizer has passed the {int(horizon)} steps that it planned for, and its steps are now "
-                "too small to train. To go on, build a new one with the num_steps that remain, and load no state.",
+                f"{type(self).__name__} has passed the {int(horizon)} steps that it planned for, and its steps are now "
+                f"too small to train. {self._past_the_end}",
                 stacklevel=2,
             )
 
@@ -181,7 +185,7 @@ class LearnedOptimizer(TransformOptimizer):
         return restored(sharding.placed_as(saved, fresh), fresh, members)
 
 
-def _warn_of_adamws_settings(rule: Rule, groups: list[dict[str, Any]]) -> None:
+def _warn_of_adamws_settings(rule: Rule, groups: Sequence[Mapping[str, Any]]) -> None:
     groups = [group for group in groups if not any(getattr(value, "is_meta", False) for value in group.values())]
     if any(0 < group["lr"] < _LEAST_USUAL_LR for group in groups):
         warnings.warn(

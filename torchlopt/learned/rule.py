@@ -33,9 +33,10 @@ class Rule(ABC):
     name: ClassVar[str]
     needs_loss: ClassVar[bool] = False
     needs_num_steps: ClassVar[bool] = False
-    # Its step size falls to almost 0 at num_steps.
-    _anneals: ClassVar[bool] = False
-    # Its first state is new memory, made from the parameters' shapes alone.
+    # If its step size falls to almost 0 at a planned end, the entry of the model's state that holds it.
+    _last_step: ClassVar[str | None] = None
+    # Its first state shares no memory with the parameters. With the second, it is made from their shapes alone.
+    _starts_in_new_memory: ClassVar[bool] = False
     _starts_from_shapes: ClassVar[bool] = False
     # An entry's step does not depend on how the entries are grouped into tensors.
     _is_entrywise: ClassVar[bool] = False

@@ -10,7 +10,7 @@ from torchlopt._distributed import gathered, is_sharded, local, ranks_of_rows
 from torchlopt._precision import widen
 from torchlopt._tree import Tree, tree_map
 from torchlopt.learned.rule import Rule, rule_name
-from torchlopt.learned.tensorwise import State, TensorwiseRule
+from torchlopt.learned.tensorwise import Marks, State, TensorwiseRule
 from torchlopt.optim.state import SplitState
 from torchlopt.transform.base import Transform
 
@@ -22,7 +22,7 @@ def init(rule: Rule, transform: Transform, params: dict[str, Tensor], **extra: A
     tensors = {}
     # One at a time, since the whole model's state may not fit.
     for key, param in params.items():
-        marks = {name: key in extra[name] for name in ("jax_layout", "embedding")}
+        marks = {name: key in extra[name] for name in Marks._fields if name in extra}
         state = transform.init(_stand_in(rule, param), **extra | marks)
         tensors[key] = {name: _sharded_entry(rule, name, state["tensors"], param) for name in state["tensors"]}
     return state | {"tensors": tensors}

@@ -24,6 +24,8 @@ class Marks(NamedTuple):
 
     jax_layout: bool
     embedding: bool
+    output: bool = False
+    stack: bool = False
 
 
 class Leaf(NamedTuple):
@@ -102,17 +104,19 @@ class TensorwiseRule(DeclaredRule):
             num_steps: int | Tensor | None = None,
             jax_layout: bool | Collection[str] = False,
             embedding: bool | Collection[str] = False,
+            output: bool | Collection[str] = False,
+            stack: bool | Collection[str] = False,
         ) -> Tree:
             check_needs(self, num_steps=num_steps)
             if num_steps is not None and not isinstance(num_steps, Tensor):
                 check_count("num_steps", num_steps)
             names, leaves, spec = tree_flatten_named(params)
-            leaves = [widen(leaf) for leaf in leaves]
-            marks = zip(marked(names, jax_layout, "jax_layout"), marked(names, embedding, "embedding"), strict=True)
+            given = zip(Marks._fields, (jax_layout, embedding, output, stack), strict=True)
+            marks = map(Marks, *(marked(names, value, keyword) for keyword, value in given))
             own_theta = cast(theta, _widest(leaves))
             tensors = [
-                self._init_tensor(cast(own_theta, leaf), leaf, Marks(in_jax_order or is_embedding, is_embedding))
-                for leaf, (in_jax_order, is_embedding) in zip(leaves, marks, strict=True)
+                self._init_tensor(cast(own_theta, leaf), leaf, own._replace(jax_layout=own.jax_layout or own.embedding))
+                for leaf, own in zip(map(widen, leaves), marks, strict=True)
             ]
             model = self._init_model(own_theta, num_steps)
             return {"count": new_counter(leaves), "model": model, "tensors": spec.unflatten(tensors)}

@@ -116,9 +116,12 @@ class VersionedOptimizer(torch.optim.Optimizer, ABC):
     def _gradients(self, members: dict[str, Member]) -> dict[str, Tensor]:
         grads = {key: grad for key, member in members.items() if (grad := member.param.grad) is not None}
         for key, grad in grads.items():
-            if not is_supported(grad):
+            if not self._takes(grad):
                 check_supported(grad, f"The gradient of {members[key].label}")
         return grads
+
+    def _takes(self, grad: Tensor) -> bool:
+        return is_supported(grad)
 
     def _tracked(self, members: dict[str, Member]) -> dict[str, Member]:
         """The members that have a state, or get one at the next step."""

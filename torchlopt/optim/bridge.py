@@ -1,6 +1,6 @@
 """`TransformOptimizer`: any transform as a `torch.optim.Optimizer`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -93,9 +93,13 @@ class TransformOptimizer(VersionedOptimizer):
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
         return {} if self._num_steps is None else {"num_steps": self._num_steps}
 
-    def _starts_from_shapes(self) -> bool:
-        """Whether `init` reads no parameter's values and returns only new tensors, so that none need be copied."""
+    def _starts_in_new_memory(self) -> bool:
+        """Whether `init` takes any dtype and returns only new tensors, so that none need be copied."""
         return False
+
+    def _step_settings(self) -> Sequence[Mapping[str, Any]]:
+        """Each group's `lr`, and the `weight_decay` that is applied around the rule."""
+        return self.param_groups
 
     def _shared_loss(self, loss: Tensor, device: torch.device) -> Tensor | None:
         """The loss that the step is given: the same on every rank."""
@@ -122,7 +126,7 @@ class TransformOptimizer(VersionedOptimizer):
         if _cuda_graph.is_capturing(plan.device):
             # A graph holds only the addresses of the plan's tables, which must outlive any later plan.
             self._cache.setdefault("captured", set()).add(plan)
-        plan.step_sizes.update(self.param_groups)
+        plan.step_sizes.update(self._step_settings())
         with no_autocast(plan.device):
             plan.step(grads, None if loss is None else self._shared_loss(loss, plan.device))
 
@@ -169,13 +173,13 @@ class TransformOptimizer(VersionedOptimizer):
         for member in members.values():
             check_supported(member.param, f"The {member.label}")
         params = {key: member.param.detach() for key, member in members.items()}
-        if not self._starts_from_shapes():
+        if not self._starts_in_new_memory():
             params = {key: widen(param) for key, param in params.items()}
         state = self._transform.init(params, **self._init_keywords(members))
         layout = StateLayout(state, params)
         parts = layout.split(state, params)
         del state
-        if not self._starts_from_shapes():
+        if not self._starts_in_new_memory():
             clone_tensors_(parts)
         return layout, parts
 

@@ -22,6 +22,11 @@ class Member(NamedTuple):
     number: int
 
     @property
+    def name(self) -> str:
+        """The one that it came with, or else its number."""
+        return names[self.position] if (names := self.group.get("param_names")) else str(self.number)
+
+    @property
     def label(self) -> str:
         """How messages name the parameter."""
         names = self.group.get("param_names")

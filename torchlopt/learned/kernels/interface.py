@@ -1,9 +1,10 @@
 """What every kernel is, whatever its rule and its device: bound once to its tensors, then stepped in phases."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -62,7 +63,14 @@ class Kernel(ABC):
     entries keep their addresses. Parameters and gradients come anew with each step, always with the dtypes, shapes,
     strides and 16-byte alignment of those that the kernel was bound with. They are plain memory, and of a DTensor
     this rank's part. Keep none of them: a gradient is freed after the step.
+
+    Attributes:
+        rows: For a kernel that `takes_rows`, this step's sparse gradients, by their tensor's number: rising indices
+            of rows, and their values. They take the place of the gradient that comes with the step.
     """
+
+    takes_rows: ClassVar[bool] = False
+    rows: Mapping[int, tuple[Tensor, Tensor]] = MappingProxyType({})
 
     @classmethod
     def serves(cls, binding: Binding) -> bool:

@@ -99,7 +99,7 @@ class Step {
       job->inputs = Inputs(*job->signals, job->means, job->rows, job->columns, call_.counts[particle], num_steps);
       for (int input = 0; input < kPooled; ++input) pooled[input] += job->inputs.values[input] / call_.tensor_count;
     }
-    const float* const weights = call_.weights + particle * weight_count(call_.hidden_size);
+    const float* const weights = call_.weights + particle * weight_count(call_.hidden_size, kInputs, kOutputs);
     for (Job* job = begin; job != end; ++job) {
       std::copy_n(pooled, kPooled, job->inputs.values + kPooled);
       job->controls = decide(weights, call_.hidden_size, job->inputs, job->signals->age, num_steps);
@@ -178,7 +178,8 @@ class Step {
 
 // Returns whether the gradients were finite. Where it can, a thread takes one particle through all the passes,
 // and so finds it in its own cache.
-inline bool step(const HelmCall& call, Index threads) {
+template <class Step, class Call>
+bool step(const Call& call, Index threads) {
   const bool shares_evenly = call.particles % threads == 0 || call.particles >= 4 * threads;
   if (call.only_if_finite || call.particles == 1 || !shares_evenly) return Step(call, threads, 0, call.particles).run();
   Numbering particles;

@@ -10,13 +10,18 @@ struct HelmTensor {
   const double* step_size;  // Its group's lr and weight_decay.
 };
 
-struct HelmCall {
-  const HelmTensor* tensors;
+// How the calls of both of Helm's designs begin.
+template <class Record>
+struct SteeredCall {
+  const Record* tensors;
   void* const* addresses;  // Of all the parameters, then of all the gradients. Only these change between steps.
   const float* weights;    // For each particle: hidden/w, hidden/b, output/w, skip/w, output/b.
   Index* counts;
-  const float* num_steps;
   Index tensor_count, particles, hidden_size;
   Index only_if_finite;  // Change nothing unless every gradient's sum of squares is finite.
   RunOnTeam run_on_team;
+};
+
+struct HelmCall : SteeredCall<HelmTensor> {
+  const float* num_steps;
 };

@@ -22,7 +22,7 @@ struct Controls {
   float step, momentum_rate, lookahead, decay, moments_rate, damping;
 };
 
-inline Index weight_count(Index hidden) { return (kInputs + 1) * hidden + (hidden + kInputs + 1) * kOutputs; }
+inline Index weight_count(Index hidden, int inputs, int outputs) { return (inputs + 1) * hidden + (hidden + inputs + 1) * outputs; }
 
 inline float toward(float from, float to, float rate) { return from + rate * (to - from); }
 inline float bounded(float x, float bound) { return bound * std::tanh(x / bound); }
@@ -73,21 +73,27 @@ struct Inputs {
   }
 };
 
-inline Controls decide(const float* weights, Index hidden_size, const Inputs& inputs, float age, float num_steps) {
-  const float *hidden_b = weights + kInputs * hidden_size, *output_w = hidden_b + hidden_size;
-  const float *skip_w = output_w + hidden_size * kOutputs, *output_b = skip_w + kInputs * kOutputs;
-  float hidden[kMostHidden], out[kOutputs];
+template <int kIn, int kOut>
+void run_network(const float* weights, Index hidden_size, const float (&inputs)[kIn], float (&out)[kOut]) {
+  const float *hidden_b = weights + kIn * hidden_size, *output_w = hidden_b + hidden_size;
+  const float *skip_w = output_w + hidden_size * kOut, *output_b = skip_w + kIn * kOut;
+  float hidden[kMostHidden];
   for_vectors(hidden_size, [&](Index unit, int count) INLINED {
     Vec sum = load(hidden_b + unit, count);
-    for (int input = 0; input < kInputs; ++input) sum += inputs.values[input] * load(weights + input * hidden_size + unit, count);
+    for (int input = 0; input < kIn; ++input) sum += inputs[input] * load(weights + input * hidden_size + unit, count);
     store(hidden + unit, 1.0f - 2.0f / (exponential(2.0f * clip(sum, 20)) + 1.0f));
   });
-  for (int output = 0; output < kOutputs; ++output) {
+  for (int output = 0; output < kOut; ++output) {
     float sum = output_b[output];
-    for (Index unit = 0; unit < hidden_size; ++unit) sum += hidden[unit] * output_w[unit * kOutputs + output];
-    for (int input = 0; input < kInputs; ++input) sum += inputs.values[input] * skip_w[input * kOutputs + output];
+    for (Index unit = 0; unit < hidden_size; ++unit) sum += hidden[unit] * output_w[unit * kOut + output];
+    for (int input = 0; input < kIn; ++input) sum += inputs[input] * skip_w[input * kOut + output];
     out[output] = bounded(sum, 3);
   }
+}
+
+inline Controls decide(const float* weights, Index hidden_size, const Inputs& inputs, float age, float num_steps) {
+  float out[kOutputs];
+  run_network(weights, hidden_size, inputs.values, out);
   const float stature = inputs.is_vector ? 0 : 0.5f * inputs.values[0];
   const float peak = inputs.is_vector ? 0.008f * std::pow(inputs.size / 64, -0.5f) : 0.0045f * std::pow(inputs.size / 64, -0.75f);
   const float schedule = std::min((age + 1) / (0.05f * num_steps), 1.0f) * (1 - inputs.progress);

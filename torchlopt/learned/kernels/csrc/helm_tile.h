@@ -1,4 +1,4 @@
-// Matrices of at most 64 x 64, which stay in the nearest cache while they are multiplied.
+// Small matrices, which stay in a core's own caches while they are multiplied.
 #pragma once
 #include <algorithm>
 #include <utility>
@@ -7,11 +7,11 @@
 
 namespace helm {
 
-constexpr int kTile = 64;
-
 // Entries outside the rows and columns in use hold leftovers. No product lets them into one in use.
-struct alignas(64) Tile {
-  float at[kTile][kTile];
+template <int kSize, int kStride>
+struct alignas(64) TileOf {
+  static constexpr int kSide = kSize;
+  float at[kSize][kStride];
 
   void read(const float* from, Index stride, int rows, int columns) {
     for (int row = 0; row < rows; ++row) {
@@ -29,7 +29,7 @@ INLINE void for_tile(int rows, int columns, Body body) {
 enum Side { kAsItIs, kTransposed };
 enum Result { kOverwrite, kAdd };
 
-template <Side kLeft, Result kResult, int kVectors>
+template <Side kLeft, Result kResult, int kVectors, class Tile>
 INLINE void multiply_columns(Tile& out, const Tile& left, const Tile& right, int first_row, int rows, int depth, int column) {
   // Enough sums at once to hide the latency of their additions.
   constexpr int kRows = 2 * kVectors <= kBlock ? 8 : 4;
@@ -53,7 +53,7 @@ INLINE void multiply_columns(Tile& out, const Tile& left, const Tile& right, int
 }
 
 // out (rows, columns) gets left (rows, depth) times right (depth, columns). It must be neither of them.
-template <Side kLeft = kAsItIs, Result kResult = kOverwrite>
+template <Side kLeft = kAsItIs, Result kResult = kOverwrite, class Tile>
 void multiply(Tile& out, const Tile& left, const Tile& right, int rows, int depth, int columns, int first_row = 0) {
   for (int column = 0; column < columns; column += kBlock * kLanes) {
     switch (std::min(kBlock, (columns - column + kLanes - 1) / kLanes)) {
@@ -69,7 +69,7 @@ void multiply(Tile& out, const Tile& left, const Tile& right, int rows, int dept
 constexpr int kBand = 16;
 
 // The lower bands of in^T in, where `in` is (depth, side).
-template <Result kResult>
+template <Result kResult, class Tile>
 void lower_gram(Tile& out, const Tile& in, int depth, int side) {
   for (int top = 0; top < side; top += kBand) {
     const int end = std::min(side, top + kBand);
@@ -88,6 +88,7 @@ INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 }
 
 // One square of kLanes by kLanes, whose corner in `in` is (top, left).
+template <class Tile>
 INLINE void transpose_square(Tile& out, const Tile& in, int top, int left) {
   constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
   Vec lines[kLanes], next[kLanes];
@@ -103,14 +104,16 @@ INLINE void transpose_square(Tile& out, const Tile& in, int top, int left) {
   UNROLL for (int line = 0; line < kLanes; ++line) store(&out.at[left + line][top], lines[line]);
 }
 
-inline void transpose(Tile& out, const Tile& in, int rows, int columns) {
+template <class Tile>
+void transpose(Tile& out, const Tile& in, int rows, int columns) {
   for (int top = 0; top < rows; top += kLanes) {
     for (int left = 0; left < columns; left += kLanes) transpose_square(out, in, top, left);
   }
 }
 
 // Completes what lower_gram has begun.
-inline void mirror(Tile& tile, int side) {
+template <class Tile>
+void mirror(Tile& tile, int side) {
   for (int top = kBand; top < side; top += kLanes) {
     for (int left = 0; left < top / kBand * kBand; left += kLanes) transpose_square(tile, tile, top, left);
   }

@@ -6,21 +6,26 @@
 
 namespace helm {
 
+constexpr int kTile = 64;
+using Tile = TileOf<kTile, kTile>;
+
 // One side's block-diagonal factor.
 struct Factor {
   float *moments, *roots;
-  Index side;
+  Index side, block;
   float mean_eigenvalue;
 
-  Index width() const { return std::min<Index>(side, kTile); }
-  Index blocks() const { return (side + kTile - 1) / kTile; }
-  int length(Index block) const { return std::min<Index>(side - block * kTile, kTile); }
-  Index offset(Index block) const { return block * kTile * width(); }
-  void read_root(Tile& out, Index block) const { out.read(roots + offset(block), width(), length(block), length(block)); }
+  Index width() const { return std::min(side, block); }
+  Index blocks() const { return (side + block - 1) / block; }
+  int length(Index number) const { return std::min(side - number * block, block); }
+  Index offset(Index number) const { return number * block * width(); }
+
+  template <class Tile>
+  void read_root(Tile& out, Index number) const { out.read(roots + offset(number), width(), length(number), length(number)); }
 
   void measure() {
     double trace = 0;
-    for (Index row = 0; row < side; ++row) trace += moments[row * width() + row % kTile];
+    for (Index row = 0; row < side; ++row) trace += moments[row * width() + row % block];
     mean_eigenvalue = trace / side;
   }
 };
@@ -42,7 +47,7 @@ struct Job {
         momentum(tensor.history + 2 * particle * tensor.rows * tensor.columns),
         direction(momentum + tensor.rows * tensor.columns),
         signals(reinterpret_cast<Signals*>(tensor.signals) + particle),
-        rows(tensor.rows), columns(tensor.columns), left{nullptr, nullptr, rows, 0}, right{nullptr, nullptr, columns, 0} {
+        rows(tensor.rows), columns(tensor.columns), left{nullptr, nullptr, rows, kTile, 0}, right{nullptr, nullptr, columns, kTile, 0} {
     const Index left_size = rows * left.width(), both = left_size + columns * right.width();
     left.moments = tensor.factors + particle * (is_vector() ? columns : 2 * both);
     if (is_vector()) return;
@@ -56,31 +61,30 @@ struct Job {
   Index corner(Index row_block, Index column_block) const { return (row_block * columns + column_block) * kTile; }
 };
 
-struct Workspace {
+template <class Tile>
+struct WorkspaceOf {
   Tile tiles[4];
 };
+using Workspace = WorkspaceOf<Tile>;
 
 // Takes the gradient into one block of the left factor's second moments, or of the right one's.
-inline void accumulate_block(const Job& job, bool is_left, Index block, Workspace& space) {
-  Tile &grad = space.tiles[0], &other = space.tiles[1], &whitened = space.tiles[2], &sum = space.tiles[3];
-  const Factor &own = is_left ? job.left : job.right, &across = is_left ? job.right : job.left;
+// read(tile, row block, column block) gives it. A side with no roots whitens nothing.
+template <class Tile, class Read>
+void accumulate_block(const Factor& left, const Factor& right, bool is_left, Index block, float rate, WorkspaceOf<Tile>& space, Read read) {
+  Tile &grad = space.tiles[0], &other = space.tiles[1], &sum = space.tiles[3];
+  const Factor &own = is_left ? left : right, &across = is_left ? right : left;
+  Tile& whitened = across.roots ? space.tiles[2] : grad;
   const int length = own.length(block);
-  const float grad_scale = job.grad_scale;
   for (Index turn = 0; turn < across.blocks(); ++turn) {
-    const int depth = across.length(turn), rows = is_left ? length : depth, columns = is_left ? depth : length;
-    const Index corner = is_left ? job.corner(block, turn) : job.corner(turn, block);
-    Tile& target = is_left ? other : grad;
-    for_tile(rows, columns, [&](int row, Index column, int count) INLINED {
-      store(&target.at[row][column], grad_scale * job.grad.read(corner + row * job.columns + column, count));
-    });
-    if (is_left) transpose(grad, other, rows, columns);
-    across.read_root(other, turn);
-    multiply(whitened, other, grad, depth, depth, length);
+    const int depth = across.length(turn);
+    if (is_left) read(other, block, turn), transpose(grad, other, length, depth);
+    else read(grad, turn, block);
+    if (across.roots) across.read_root(other, turn), multiply(whitened, other, grad, depth, depth, length);
     if (turn == 0) lower_gram<kOverwrite>(sum, whitened, depth, length);
     else lower_gram<kAdd>(sum, whitened, depth, length);
   }
   mirror(sum, length);
-  const float rate = job.controls.moments_rate, share = 1.0f / across.side;
+  const float share = 1.0f / across.side;
   float* const moments = own.moments + own.offset(block);
   for_tile(length, length, [&](int row, Index column, int count) INLINED {
     float* const at = moments + row * own.width() + column;
@@ -89,8 +93,19 @@ inline void accumulate_block(const Job& job, bool is_left, Index block, Workspac
   });
 }
 
+inline void accumulate_block(const Job& job, bool is_left, Index block, Workspace& space) {
+  accumulate_block(job.left, job.right, is_left, block, job.controls.moments_rate, space, [&](Tile& out, Index row_block, Index column_block) {
+    const Index corner = job.corner(row_block, column_block);
+    const float grad_scale = job.grad_scale;
+    for_tile(job.left.length(row_block), job.right.length(column_block), [&](int row, Index column, int count) INLINED {
+      store(&out.at[row][column], grad_scale * job.grad.read(corner + row * job.columns + column, count));
+    });
+  });
+}
+
 // Coupled Newton-Schulz iterations, less the products by the identity and those whose result is not used.
-inline void refresh_block(const Factor& factor, Index block, float damping, Workspace& space) {
+template <class Tile>
+void refresh_block(const Factor& factor, Index block, float damping, WorkspaceOf<Tile>& space) {
   constexpr float kStretches[] = {1.644f, 1.644f, 1.644f, 1.6f, 1.43f, 1.18f};
   constexpr int kLast = 5;
   Tile *root = space.tiles, *inverse = root + 1, *correction = root + 2, *spare = root + 3;

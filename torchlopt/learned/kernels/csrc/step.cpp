@@ -6,6 +6,7 @@
 #include "apply.h"
 #include "celo.h"
 #include "helm.h"
+#include "helm2.h"
 #include "sum_squares.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -45,7 +46,11 @@ EXPORT Index torchlopt_steer_celo(const CeloController* controller) {
   return or_else<Index>(-1, [&] { return steer_celo(*controller), 0; });
 }
 
-// Returns 1 if all gradients are finite, and 0 if not.
+// Both return 1 if all gradients are finite, and 0 if not.
 EXPORT Index torchlopt_step_helm(const HelmCall* call, Index threads) {
-  return or_else<Index>(-1, [&] { return helm::step(*call, threads); });
+  return or_else<Index>(-1, [&] { return helm::step<helm::Step>(*call, threads); });
+}
+
+EXPORT Index torchlopt_step_helm2(const helm2::Call* call, Index threads) {
+  return or_else<Index>(-1, [&] { return helm::step<helm2::Step>(*call, threads); });
 }

@@ -40,7 +40,7 @@ class Helm(TensorwiseRule):
 
     name: ClassVar[str] = "helm"
     needs_num_steps: ClassVar[bool] = True
-    _anneals: ClassVar[bool] = True
+    _last_step: ClassVar[str | None] = "num_steps"
     _starts_from_shapes: ClassVar[bool] = True
     _has_kernels: ClassVar[bool] = True
     # The side of a factor's diagonal blocks: a power of 2, from 16.

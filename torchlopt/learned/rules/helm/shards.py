@@ -6,7 +6,7 @@ everywhere. One process is the case of a single shard.
 
 import math
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def own_shards(binding: Binding) -> list[Shard]:
     ranks, block, shards = binding.shards or ALONE, binding.rule._block, []
     for param, state in zip(binding.params, binding.states, strict=True):
         rows, columns = checked_matrix_shape(param, state, block, binding.particle_axes)
-        cuts = _cuts(param.shape[binding.particle_axes :], ranks)
+        cuts = element_cuts(param.shape[binding.particle_axes :], ranks)
         own = slice(*cuts[ranks.rank : ranks.rank + 2])
         history, factors, signals = (
             own_entry(state, name, param.device, working_dtype(param)) for name in ("history", "factors", "signals")
@@ -66,10 +66,7 @@ def own_shards(binding: Binding) -> list[Shard]:
             left, right = whitening.sides(factors, rows, columns, block)
         held = history.shape[-1], left.shape[-1] if rows == 1 else history.shape[-1]
         if held != (own.stop - own.start,) * 2 or (ranks.size > 1 and param.to_local().numel() != held[0]):  # type: ignore[attr-defined]
-            raise ValueError(
-                f"A parameter of shape {tuple(param.shape)} or its state is not split as fully_shard splits it, into "
-                "chunks of one size. Build the optimizer after sharding, and load its state with load_state_dict."
-            )
+            refuse_split(param)
         shards.append(Shard(rows, columns, cuts, history, left, right, signals))
     return shards
 
@@ -78,7 +75,7 @@ def unshared_parts(param: Tensor, state: dict[str, Tensor], block: int) -> list[
     """The vectors of a state that every rank holds whole, and this rank's stretch of each."""
     ranks = ranks_of_rows([param]) or ALONE
     rows, columns = checked_matrix_shape(param, state, block)
-    start, stop = _cuts(param.shape, ranks)[ranks.rank : ranks.rank + 2]
+    start, stop = element_cuts(param.shape, ranks)[ranks.rank : ranks.rank + 2]
     names = ("history", "factors") if rows == 1 else ("history",)
     parts = [
         (half.view(-1), slice(start, stop)) for name in names if not is_sharded(state[name]) for half in state[name]
@@ -97,7 +94,16 @@ def holders(cuts: list[int], start: int, stop: int) -> dict[int, slice]:
     return {rank: overlap for rank, overlap in enumerate(overlaps) if overlap.start < overlap.stop}
 
 
-def _cuts(shape: torch.Size, ranks: Ranks) -> list[int]:
+def refuse_split(param: Tensor) -> NoReturn:
+    """For a shard of another size than `element_cuts` gives it."""
+    raise ValueError(
+        f"A parameter of shape {tuple(param.shape)} or its state is not split as fully_shard splits it, into "
+        "chunks of one size. Build the optimizer after sharding, and load its state with load_state_dict."
+    )
+
+
+def element_cuts(shape: torch.Size, ranks: Ranks) -> list[int]:
+    """Where each rank's elements begin, and then their total."""
     first = shape[0] if shape else 1
     chunk, each = math.ceil(first / ranks.size), math.prod(shape[1:])
     return [min(rank * chunk, first) * each for rank in range(ranks.size + 1)]

@@ -20,11 +20,16 @@ def first_factors(rows: int, columns: int, block: int, like: Tensor) -> Tensor:
     """No second moments yet, and the identity for their inverse roots."""
     factors = like.new_zeros(2, factor_size(rows, block) + factor_size(columns, block))
     for root in sides(factors[1], rows, columns, block):
-        side, width = root.shape
-        whole = side - side % width
-        root[:whole].unflatten(0, (-1, width)).diagonal(0, 1, 2).fill_(1)
-        root[whole:].diagonal().fill_(1)
+        set_to_identity_(root)
     return factors
+
+
+def set_to_identity_(zeros: Tensor) -> None:
+    """Factors lie along the last two axes."""
+    side, width = zeros.shape[-2:]
+    whole = side - side % width
+    zeros[..., :whole, :].unflatten(-2, (-1, width)).diagonal(0, -2, -1).fill_(1)
+    zeros[..., whole:, :].diagonal(0, -2, -1).fill_(1)
 
 
 def sides(flat: Tensor, rows: int, columns: int, block: int) -> tuple[Tensor, Tensor]:
@@ -48,12 +53,12 @@ def update_factors(
 
 def gram_sums(left: Tensor, right: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
     """Each side's sums of products, of the gradient under the other side's inverse root."""
-    return _grams(_times(right, grads.mT).mT, left.shape[2]), _grams(_times(left, grads).mT, right.shape[2])
+    return block_grams(times(right, grads.mT).mT, left.shape[2]), block_grams(times(left, grads).mT, right.shape[2])
 
 
 def whiten(left: Tensor, right: Tensor, matrices: Tensor) -> Tensor:
     """Each matrix between its two inverse roots."""
-    return _times(left, _times(right, matrices.mT).mT)
+    return times(left, times(right, matrices.mT).mT)
 
 
 def traces(moments: Tensor) -> Tensor:
@@ -91,11 +96,13 @@ def _rows(blocks: Tensor, side: int) -> Tensor:
     return blocks.flatten(1, 2)[:, :side]
 
 
-def _times(factor: Tensor, matrices: Tensor) -> Tensor:
+def times(factor: Tensor, matrices: Tensor) -> Tensor:
+    """Each matrix with a block-diagonal factor on its left."""
     width = factor.shape[2]
     return _rows(_blocks(factor, width) @ _blocks(matrices, width), matrices.shape[1])
 
 
-def _grams(matrices: Tensor, width: int) -> Tensor:
+def block_grams(matrices: Tensor, width: int) -> Tensor:
+    """The products of the rows within each block."""
     blocks = _blocks(matrices, width)
     return _rows(blocks @ blocks.mT, matrices.shape[1])

@@ -1,0 +1,156 @@
+// Helm2's controller. helm2/controller.py and helm2/schedule.py are the same in torch, and explain it.
+#pragma once
+#include "helm2_call.h"
+#include "helm_controller.h"
+
+namespace helm2 {
+
+using helm::bounded, helm::sigmoid, helm::toward;
+
+constexpr int kInputs = 23, kPooled = 6, kOutputs = 7;
+constexpr float kLeastSize = 1e-35f, kMostGain = 4;
+
+struct Signals {
+  float first_square, correlation, irregularity, is_output, is_table, weight_decay, age, grad_size, slow_log;
+  float pull, run_pull, agreement, response, gain, step, momentum, decay;
+};
+
+struct Means {
+  float grad_size, idle, grad_trace, grad_momentum, momentum_square, param_square;
+};
+
+struct Controls {
+  float scale, step, momentum_rate, lookahead, decay, idle_decay, moments_rate, damping;
+};
+
+// One tensor of one particle.
+struct Steered {
+  const TensorRecord* record;
+  Signals* signals;
+  Means means{};
+  Controls controls{};
+  float pooled[kPooled] = {};
+};
+
+inline float peak(float length) { return std::pow(length / 1000, -0.25f); }
+inline float open_level(float count) { return 0.6f * peak(2 * count + 40); }
+
+inline float level_of(const Call& call, Index particle) {
+  const Index count = call.counts[particle], end = call.end[particle];
+  if (count < call.begin[particle]) return open_level(count);
+  return count < end ? call.slope[particle] * (end - count) : peak(end) / end;
+}
+
+inline void observe(Steered& tensor) {
+  Signals& signals = *tensor.signals;
+  const Means& means = tensor.means;
+  const float size = means.grad_size, age = signals.age, old = signals.grad_size, steps = std::max(age, 1.0f);
+  const bool is_first = old == 0, may_look_up = tensor.record->kind == kTall && signals.is_output == 0;
+  const float followed = toward(old, std::min(size, 3 * old), std::max(1 / (age + 1), 0.1f));
+  signals.grad_size = is_first ? size : size > 0 ? std::min(followed, 10 * size) : old;
+  const float scale = tensor.controls.scale = 1 / std::max({signals.grad_size, 0.5f * size, kLeastSize});
+  if ((may_look_up && is_first && size > 0 && means.idle > 0.5f) || means.idle > 1.5f) signals.is_table = 1;
+  const float pull = bounded(scale * means.grad_trace / ((age + 1) * std::abs(signals.response) + 1e-20f), 2);
+  const float agreement = std::tanh(scale * means.grad_momentum / (means.momentum_square + 1e-10f));
+  const float log_size = std::log(signals.grad_size + kLeastSize);
+  signals.slow_log = is_first ? log_size : toward(signals.slow_log, log_size, 8 / (age + 16));
+  signals.pull = toward(signals.pull, pull, std::max(1 / steps, 0.2f));
+  signals.run_pull = toward(signals.run_pull, pull, 2 / (steps + 1));
+  signals.agreement = toward(signals.agreement, agreement, std::max(1 / steps, 0.1f));
+  const float pooled[kPooled] = {
+      signals.pull,
+      signals.run_pull,
+      3 * signals.agreement,
+      signals.is_table > 0 ? 0 : bounded(0.5f * std::log(10 * means.momentum_square + 1e-3f), 1.5f),
+      bounded(2 * (log_size - signals.slow_log), 1.5f),
+      0.5f * signals.gain,
+  };
+  std::copy_n(pooled, kPooled, tensor.pooled);
+}
+
+// What all the tensors of a particle share.
+struct Model {
+  const float* weights;
+  Index hidden_size;
+  float pooled[kPooled], trained, level, cooled, warmup;
+};
+
+inline void decide(Steered& tensor, const Model& model) {
+  Signals& signals = *tensor.signals;
+  const float rows = tensor.record->rows, columns = tensor.record->columns, age = signals.age;
+  const bool is_vector = tensor.record->kind == kVector, is_table = signals.is_table > 0;
+  const bool is_by_row = is_table || (tensor.record->kind == kTall && signals.is_output > 0);
+  const float size = is_vector ? rows : is_by_row ? std::max(columns, 64.0f) : std::sqrt(rows * columns), width = std::log(size / 64);
+  const float first_scale = 0.5f * std::log(signals.first_square * size + 0.1f), stature = bounded(first_scale + 0.4f, 2);
+  const float trained = model.trained * (is_vector ? 1 : sigmoid(2 * signals.irregularity - 10));
+  const float rest[kInputs - 2 * kPooled] = {
+      trained,
+      float(is_vector),
+      signals.is_table,
+      is_table ? 0 : signals.is_output,
+      stature,
+      bounded(width, 1.5f),
+      is_vector ? 0 : bounded(0.7f * std::abs(std::log(rows / columns)), 2) - 1,
+      is_table ? 0 : bounded(0.5f * std::log(tensor.means.param_square * size + 0.1f) - first_scale, 2),
+      16 / (8 + age),
+      bounded(0.5f * std::log((age + 1) / 100), 2),
+      model.cooled,
+  };
+  float inputs[kInputs], out[kOutputs];
+  std::copy(std::begin(rest), std::end(rest), std::copy_n(model.pooled, kPooled, std::copy_n(tensor.pooled, kPooled, inputs)));
+  helm::run_network(model.weights, model.hidden_size, inputs, out);
+  const float matrix = (is_by_row ? -4.7f : -5.4f) - 0.75f * width + 0.5f * stature;
+  const float fresh = is_vector ? -3.9f - 0.5f * width : is_table ? -3.7f + 0.25f * stature : matrix;
+  const float relative = -5.7f - 0.5f * width + 0.5f * std::log(signals.first_square + 1e-12f);
+  const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained);
+  Controls& controls = tensor.controls;
+  signals.gain = std::clamp(signals.gain + out[0] * 2 / (age + 6), -kMostGain, kMostGain);
+  signals.step = controls.step = std::exp(guess + signals.gain + out[1]) * model.level * std::min((age + 1) / model.warmup, 1.0f);
+  controls.momentum_rate = is_table ? 1 : sigmoid(out[2] - 2);
+  signals.momentum = 1 - controls.momentum_rate;
+  controls.lookahead = sigmoid(2 * out[3] - 3);
+  signals.decay = controls.decay = signals.weight_decay < 0 ? 0.03f * std::exp(std::min(2 * out[4], 4.0f)) : signals.weight_decay;
+  controls.idle_decay = std::max(signals.weight_decay, 0.0f);
+  controls.moments_rate = sigmoid(out[5] - 3);
+  controls.damping = 0.003f * std::exp(2 * out[6]);
+}
+
+inline void steer(const Call& call, Index particle, Steered* begin, Steered* end) {
+  const Index hidden_size = call.hidden_size;
+  Model model{call.weights + particle * helm::weight_count(hidden_size, kInputs, kOutputs), hidden_size, {}, 0, 0, 0, 0};
+  float shares = 0, matrices = 0, trained = 0;
+  for (Steered* tensor = begin; tensor != end; ++tensor) {
+    observe(*tensor);
+    const bool is_vector = tensor->record->kind == kVector;
+    const float share = is_vector ? 0.1f : 1;
+    shares += share;
+    for (int input = 0; input < kPooled; ++input) model.pooled[input] += share * tensor->pooled[input];
+    if (!is_vector) matrices += 1, trained += sigmoid(tensor->signals->correlation - 8);
+  }
+  for (float& input : model.pooled) input /= shares;
+  model.trained = std::clamp(4 * trained / std::max(matrices, 1.0f) - 0.6f, 0.0f, 1.0f);
+  model.level = level_of(call, particle);
+  model.cooled = bounded(std::log(model.level / open_level(call.counts[particle])), 2);
+  model.warmup = call.warmup[particle];
+  for (Steered* tensor = begin; tensor != end; ++tensor) decide(*tensor, model);
+}
+
+inline void after_step(const Steered& tensor, float slope) {
+  Signals& signals = *tensor.signals;
+  signals.response = toward(signals.response, tensor.controls.step * slope / tensor.controls.momentum_rate, 2 / (signals.age + 2));
+  signals.age += 1;
+}
+
+// These two are helm2/tiles.py's.
+inline float factors_rate(const Steered& tensor) {
+  const float age = tensor.signals->age, rate = tensor.controls.moments_rate;
+  if (tensor.signals->is_table > 0) return 0;
+  if (age < 8) return std::max(rate, 1 / (age + 1));
+  return Index(age) % 4 == 0 ? std::max(4 * rate / (1 + 3 * rate), 4 / (age + 28)) : 0;
+}
+
+inline bool is_refresh_due(const Signals& signals) {
+  return signals.is_table == 0 && (signals.age < 3 || signals.age == 4 || Index(signals.age) % 8 == 0);
+}
+
+}  // namespace helm2

@@ -1,0 +1,230 @@
+// Helm2's work on one matrix of one particle, a block or a tile at a time. See helm2/tiles.py.
+#pragma once
+#include <array>
+
+#include "helm2_controller.h"
+#include "helm_whitening.h"
+
+namespace helm2 {
+
+using helm::Factor, helm::for_tile;
+
+// Rows that lie 512 bytes apart would share a few sets of the cache.
+using Tile = helm::TileOf<128, 144>;
+using Workspace = helm::WorkspaceOf<Tile>;
+using Sums = std::array<float, 6>;
+
+constexpr float kClip = 5, kMostBoost = 16;
+// The elements in one task of a pass that needs no tiles.
+constexpr Index kChunk = 8192;
+
+INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+
+struct Job {
+  const Steered* steered;
+  Array param, grad;
+  // Where it begins in its particle's tensor.
+  Index first;
+  // The rows are those of the gradient. The parameter and the state have them at `own_row`.
+  Index rows, columns, sample;
+  float *trace, *momentum, *row_squares;
+  Factor left, right;
+  // What the step is multiplied by, the share of each entry that goes in any case, and the draw for rounding.
+  float lr, shrink;
+  Index count;
+
+  Job(const Steered& steered, void* params, const void* grads, Index particle, Index matrix, Index count)
+      : Job(steered, *steered.record, params, grads, particle, matrix, count) {}
+
+  Kind kind() const { return steered->record->kind; }
+  bool is_listed() const { return steered->record->listed_count >= 0; }
+  Index own_row(Index row) const { return is_listed() ? steered->record->listed_rows[row] : row; }
+  Index size() const { return rows * columns; }
+  Index chunk_rows() const { return std::max<Index>(1, kChunk / columns); }
+  Index chunks() const { return (rows + chunk_rows() - 1) / chunk_rows(); }
+  Index corner(Index row_block, Index column_block) const { return (row_block * columns + column_block) * left.block; }
+
+  INLINE Vec gradient(Index at, int lanes) const { return grad.read(first + at, lanes); }
+
+  INLINE void descend(Index at, int lanes, Vec direction, float step, float decay) const {
+    const Vec old = param.read(first + at, lanes);
+    param.write(first + at, old - (lr * step * direction + (lr * step * decay + shrink) * moderate(old)), lanes, count);
+  }
+
+ private:
+  Job(const Steered& steered, const TensorRecord& record, void* params, const void* grads, Index particle, Index matrix, Index count)
+      : steered(&steered),
+        param(params, record.param_storage, particle * record.matrices * record.rows * record.columns),
+        grad(is_listed() ? record.listed_grad : grads, record.grad_storage, particle * record.matrices * record.rows * record.columns),
+        first(matrix * record.rows * record.columns), rows(is_listed() ? record.listed_count : record.rows), columns(record.columns), sample(record.sample),
+        left{nullptr, nullptr, rows, record.block, 0}, right{nullptr, nullptr, columns, record.block, 0},
+        lr(record.step_size[0]), shrink(record.step_size[0] * record.step_size[1]), count(count) {
+    auto own = [&](float* entry, Index each) { return entry ? entry + (particle * record.matrices + matrix) * each : nullptr; };
+    trace = own(record.trace, rows * sample);
+    momentum = is_listed() ? nullptr : own(record.momentum, size());
+    row_squares = own(record.row_squares, rows * right.blocks());
+    for (auto [factor, entry] : {std::pair{&left, record.left}, std::pair{&right, record.right}}) {
+      if (!entry) continue;
+      const Index each = factor->side * factor->width();
+      factor->moments = entry + (2 * particle * record.matrices + matrix) * each;
+      factor->roots = factor->moments + record.matrices * each;
+    }
+  }
+};
+
+inline Sums measure(const Job& job, Index chunk) {
+  const Index top = chunk * job.chunk_rows(), rows = std::min(job.chunk_rows(), job.rows - top);
+  Vec sums[6] = {};
+  for_vectors(rows * job.columns, [&](Index at, int lanes) INLINED { sums[0] += magnitude(job.gradient(top * job.columns + at, lanes)); });
+  auto watch = [&](Index row, Index length) INLINED {
+    for_vectors(length, [&](Index column, int lanes) INLINED {
+      const Index at = row * job.columns + column;
+      const Vec grad = job.gradient(at, lanes);
+      sums[1] += keep(grad == 0 ? splat(1) : Vec{}, lanes);
+      sums[2] += grad * load(job.trace + job.own_row(row) * job.sample + column, lanes);
+      if (!job.momentum) return;
+      const Vec momentum = load(job.momentum + at, lanes), param = moderate(job.param.read(job.first + at, lanes));
+      sums[3] += grad * momentum;
+      sums[4] += momentum * momentum;
+      sums[5] += param * param;
+    });
+  };
+  if (job.columns == 1 && !job.is_listed()) watch(top, rows);
+  else for (Index row = top; row < top + rows; ++row) watch(row, job.sample);
+  return {total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3]), total(sums[4]), total(sums[5])};
+}
+
+// One row of a tile of a table or a tall matrix.
+struct Row {
+  float* place;
+  float weighted, scale;
+  bool is_active;
+
+  INLINE Row(const Job& job, Index row, Index column_block) : place(job.row_squares + job.own_row(row) * job.right.blocks() + column_block) {
+    const int length = job.right.length(column_block);
+    const float age = job.steered->signals->age, grad_scale = job.steered->controls.scale;
+    Vec squares = {}, sizes = {};
+    for_vectors(length, [&](Index column, int lanes) INLINED {
+      const Vec grad = grad_scale * job.gradient(row * job.columns + column_block * job.right.block + column, lanes);
+      squares += grad * grad;
+      sizes += magnitude(grad);
+    });
+    const float square = total(squares) / length;
+    is_active = total(sizes) > 0;
+    weighted = *place + (age + 1) * square;
+    scale = 1 / std::sqrt(std::max(weighted * (2 / ((age + 1) * (age + 2))), square / (kMostBoost * kMostBoost)) + 1e-20f);
+  }
+};
+
+// Takes the gradient into one block of the left factor's second moments, or of the right one's.
+inline void accumulate_block(const Job& job, bool is_left, Index block, float rate, Workspace& space) {
+  helm::accumulate_block(job.left, job.right, is_left, block, rate, space, [&](Tile& out, Index row_block, Index column_block) {
+    const Index corner = job.corner(row_block, column_block);
+    for (int row = 0; row < job.left.length(row_block); ++row) {
+      const float own = job.row_squares ? Row(job, row_block * job.left.block + row, column_block).scale : 1;
+      const float scale = job.steered->controls.scale;
+      for_vectors(job.right.length(column_block), [&](Index column, int lanes) INLINED {
+        store(&out.at[row][column], own * (scale * job.gradient(corner + row * job.columns + column, lanes)));
+      });
+    }
+  });
+}
+
+// Moves one row of a tile, and adds it to the trace. Gives its sum towards the slope.
+template <class Direction, class Momentum>
+INLINE Vec move_row(const Job& job, Index row, Index column_block, float decay, Direction direction_at, Momentum momentum_at) {
+  const float step = job.steered->controls.step, weight = (job.steered->signals->age + 1) * step;
+  const Index own = job.own_row(row), begin = own * job.columns + column_block * job.right.block;
+  for_vectors(job.right.length(column_block), [&](Index column, int lanes) INLINED {
+    job.descend(begin + column, lanes, direction_at(column, lanes), step, decay);
+  });
+  Vec slopes = {};
+  for_vectors(column_block == 0 ? job.sample : 0, [&](Index column, int lanes) INLINED {
+    float* const trace = job.trace + own * job.sample + column;
+    const Vec direction = direction_at(column, lanes);
+    store(trace, load(trace, lanes) + weight * direction, lanes);
+    slopes += direction * momentum_at(column, lanes);
+  });
+  return slopes;
+}
+
+inline float step_table(const Job& job, Index row_block, Index column_block) {
+  const Controls controls = job.steered->controls;
+  Vec slopes = {};
+  for (Index row = row_block * job.left.block, end = row + job.left.length(row_block); row < end; ++row) {
+    const Row own(job, row, column_block);
+    if (!own.is_active && controls.idle_decay == 0 && job.shrink == 0) continue;
+    *own.place = own.weighted;
+    const Index begin = row * job.columns + column_block * job.right.block;
+    auto grad = [&](Index column, int lanes) INLINED { return controls.scale * job.gradient(begin + column, lanes); };
+    auto direction = [&](Index column, int lanes) INLINED { return own.scale * grad(column, lanes); };
+    slopes += move_row(job, row, column_block, own.is_active ? controls.decay : controls.idle_decay, direction, grad);
+  }
+  return total(slopes);
+}
+
+inline float step_tile(const Job& job, Index row_block, Index column_block, Workspace& space) {
+  Tile &ahead = space.tiles[0], &root = space.tiles[1], &half = space.tiles[2];
+  const int rows = job.left.length(row_block), columns = job.right.length(column_block);
+  const Index corner = job.corner(row_block, column_block), top = row_block * job.left.block;
+  const Controls controls = job.steered->controls;
+  bool is_active[Tile::kSide];
+  Vec sizes = {};
+  for (int row = 0; row < rows; ++row) {
+    float row_scale = 1;
+    is_active[row] = true;
+    if (job.row_squares) {
+      const Row own(job, top + row, column_block);
+      *own.place = own.weighted, row_scale = own.scale, is_active[row] = own.is_active;
+    }
+    for_vectors(columns, [&](Index column, int lanes) INLINED {
+      const Index at = corner + row * job.columns + column;
+      const Vec grad = controls.scale * job.gradient(at, lanes), old = load(job.momentum + at, lanes);
+      const Vec momentum = old + controls.momentum_rate * (grad - old);
+      store(job.momentum + at, momentum, lanes);
+      store(&ahead.at[row][column], row_scale * (momentum + controls.lookahead * (grad - momentum)));
+      sizes += magnitude(grad);
+    });
+  }
+  job.right.read_root(root, column_block);
+  helm::multiply(half, ahead, root, rows, columns, columns);
+  if (job.left.roots) job.left.read_root(root, row_block), helm::multiply(ahead, root, half, rows, rows, columns);
+  const Tile& whitened = job.left.roots ? ahead : half;
+  Vec squares = {}, slopes = {};
+  for_tile(rows, columns, [&](int row, Index column, int lanes) INLINED {
+    const Vec entry = keep(load(&whitened.at[row][column]), lanes);
+    squares += entry * entry;
+  });
+  const float normaliser = 1 / std::sqrt(total(squares) / (rows * columns) + 1e-30f);
+  const bool has_gradient = total(sizes) > 0;
+  for (int row = 0; row < rows; ++row) {
+    const bool moves = has_gradient && is_active[row];
+    const float scale = moves ? normaliser : 0;
+    auto direction = [&](Index column, int lanes) INLINED { return clip(scale * keep(load(&whitened.at[row][column]), lanes), kClip); };
+    auto momentum = [&](Index column, int lanes) INLINED { return load(job.momentum + corner + row * job.columns + column, lanes); };
+    slopes += move_row(job, top + row, column_block, moves ? controls.decay : controls.idle_decay, direction, momentum);
+  }
+  return total(slopes);
+}
+
+inline float step_vector(const Job& job, Index chunk) {
+  const Controls controls = job.steered->controls;
+  const float age = job.steered->signals->age, rate = std::max(controls.moments_rate, 1 / (age + 1));
+  Vec slopes = {};
+  for_vectors(std::min(kChunk, job.rows - chunk * kChunk), [&](Index offset, int lanes) INLINED {
+    const Index at = chunk * kChunk + offset;
+    const Vec grad = controls.scale * job.gradient(at, lanes);
+    Vec momentum = load(job.momentum + at, lanes), squares = load(job.row_squares + at, lanes);
+    momentum += controls.momentum_rate * (grad - momentum);
+    squares += rate * (grad * grad - squares);
+    const Vec direction = (momentum + controls.lookahead * (grad - momentum)) * inverse_root(squares + controls.damping);
+    store(job.momentum + at, momentum, lanes);
+    store(job.row_squares + at, squares, lanes);
+    store(job.trace + at, load(job.trace + at, lanes) + (age + 1) * controls.step * direction, lanes);
+    job.descend(at, lanes, direction, controls.step, controls.decay);
+    slopes += direction * momentum;
+  });
+  return total(slopes);
+}
+
+}  // namespace helm2

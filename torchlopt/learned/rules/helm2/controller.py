@@ -1,0 +1,203 @@
+"""From a few numbers about each tensor to its step size, momentum, decay and damping.
+
+The step is a guess from the tensor's kind, shape and first values, times a gain that follows the gradient's pull.
+With output weights of zero, the hand-made rule remains. All tensors here have one entry for each tensor of the
+model. csrc/helm2_controller.h is the same in C++.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlopt.learned.rule import Theta
+from torchlopt.learned.rules.helm2 import schedule
+
+INPUTS, OUTPUTS = 23, 7
+# The least mean size of a gradient that is still followed.
+LEAST_SIZE = 1e-35
+_MOST_GAIN = 4.0
+
+
+class Signals(NamedTuple):
+    """What a tensor remembers. The first three are `Start`'s.
+
+    Attributes:
+        is_output, is_table: 1 or 0.
+        weight_decay: The user's, or below 0 if the controller chooses it.
+        age: Its number of steps.
+        grad_size: A running mean of the gradient's mean absolute value, which no one batch can move far.
+        slow_log: A slower running mean of that one's logarithm.
+        pull: The gradient's slope along the recent path, over `response`. It is below 0 if the path has overshot.
+        run_pull: The same, averaged over more of the run.
+        agreement: How much of the momentum each new gradient repeats.
+        response: The running mean of what one gradient takes off its own batch's loss, by the steps that it causes.
+        gain: The logarithm of what it has learned to multiply its step by.
+        step, momentum, decay: The last choices.
+    """
+
+    first_square: Tensor
+    correlation: Tensor
+    irregularity: Tensor
+    is_output: Tensor
+    is_table: Tensor
+    weight_decay: Tensor
+    age: Tensor
+    grad_size: Tensor
+    slow_log: Tensor
+    pull: Tensor
+    run_pull: Tensor
+    agreement: Tensor
+    response: Tensor
+    gain: Tensor
+    step: Tensor
+    momentum: Tensor
+    decay: Tensor
+
+
+class Means(NamedTuple):
+    """Before the step. The first is over all elements, and the rest are over the sample. `idle` counts zeros."""
+
+    grad_size: Tensor
+    idle: Tensor
+    grad_trace: Tensor
+    grad_momentum: Tensor
+    momentum_square: Tensor
+    param_square: Tensor
+
+
+class Shapes(NamedTuple):
+    """Of each tensor's matrices."""
+
+    is_vector: Tensor
+    is_tall: Tensor
+    rows: Tensor
+    columns: Tensor
+
+
+class Controls(NamedTuple):
+    """What the step is taken with. A rate is the newest gradient's share in a running mean.
+
+    Attributes:
+        scale: Multiplies the gradient.
+        decay, idle_decay: Of the entries that get a gradient, and of those that do not.
+    """
+
+    scale: Tensor
+    step: Tensor
+    momentum_rate: Tensor
+    lookahead: Tensor
+    decay: Tensor
+    idle_decay: Tensor
+    moments_rate: Tensor
+    damping: Tensor
+
+
+def steer(
+    theta: Theta, old: Signals, means: Means, shapes: Shapes, plan: schedule.Schedule, count: Tensor
+) -> tuple[Signals, Controls]:
+    """The signals with this step's gradient taken in, and the controls."""
+    signals, scale = _observed(old, means, shapes)
+    is_table, is_vector, age = signals.is_table > 0, shapes.is_vector > 0, signals.age
+    is_by_row = is_table | (shapes.is_tall * signals.is_output > 0)
+    size = torch.where(is_by_row, shapes.columns.clamp_min(64), (shapes.rows * shapes.columns).sqrt())
+    size = torch.where(is_vector, shapes.rows, size)
+    first_scale = 0.5 * (signals.first_square * size + 0.1).log()
+    stature, trained = _bounded(first_scale + 0.4, 2), _trained(signals, is_vector)
+    level = schedule.level(plan, count)
+    pooled = [
+        signals.pull,
+        signals.run_pull,
+        3 * signals.agreement,
+        torch.where(is_table, 0, _bounded(0.5 * (10 * means.momentum_square + 1e-3).log(), 1.5)),
+        _bounded(2 * ((signals.grad_size + LEAST_SIZE).log() - signals.slow_log), 1.5),
+        0.5 * signals.gain,
+    ]
+    # A model has many small vectors, whose signals are mostly noise.
+    shares = torch.where(is_vector, 0.1, 1) / torch.where(is_vector, 0.1, 1).to(size.dtype).sum()
+    inputs = [
+        *pooled,
+        *((each * shares).sum() for each in pooled),
+        trained,
+        shapes.is_vector,
+        signals.is_table,
+        torch.where(is_table, 0, signals.is_output),
+        stature,
+        _bounded((size / 64).log(), 1.5),
+        torch.where(is_vector, 0, _bounded(0.7 * (shapes.rows / shapes.columns).log().abs(), 2) - 1),
+        torch.where(is_table, 0, _bounded(0.5 * (means.param_square * size + 0.1).log() - first_scale, 2)),
+        16 / (8 + age),
+        _bounded(0.5 * ((age + 1) / 100).log(), 2),
+        _bounded((level / schedule.open_level(count.to(level.dtype))).log(), 2),
+    ]
+    outputs = _network(theta, torch.stack(torch.broadcast_tensors(*inputs), 1))
+    nudge, step, momentum, lookahead, decay, moments, damping = outputs.unbind(1)
+    gain = (signals.gain + nudge * 2 / (age + 6)).clamp(-_MOST_GAIN, _MOST_GAIN)
+    guess = _log_guess(signals, is_vector, is_by_row, size, stature, trained)
+    step = (guess + gain + step).exp() * level * ((age + 1) / plan.warmup).clamp_max(1)
+    momentum_rate = torch.where(is_table, 1, torch.sigmoid(momentum - 2))
+    decay = torch.where(signals.weight_decay < 0, 0.03 * (2 * decay).clamp_max(4).exp(), signals.weight_decay)
+    return signals._replace(gain=gain, step=step, momentum=1 - momentum_rate, decay=decay), Controls(
+        scale,
+        step,
+        momentum_rate,
+        torch.sigmoid(2 * lookahead - 3),
+        decay,
+        signals.weight_decay.clamp_min(0),
+        torch.sigmoid(moments - 3),
+        0.003 * (2 * damping).exp(),
+    )
+
+
+def after_step(signals: Signals, controls: Controls, slope: Tensor) -> Signals:
+    """`slope` is the sample's mean of the direction times the momentum that it was made from."""
+    response = torch.lerp(signals.response, controls.step * slope / controls.momentum_rate, 2 / (signals.age + 2))
+    return signals._replace(age=signals.age + 1, response=response)
+
+
+def _observed(old: Signals, means: Means, shapes: Shapes) -> tuple[Signals, Tensor]:
+    size, age = means.grad_size, old.age
+    is_first = old.grad_size == 0
+    followed = torch.lerp(old.grad_size, torch.minimum(size, 3 * old.grad_size), (1 / (age + 1)).clamp_min(0.1))
+    usual = torch.where(is_first, size, torch.where(size > 0, torch.minimum(followed, 10 * size), old.grad_size))
+    scale = 1 / torch.maximum(usual, 0.5 * size).clamp_min(LEAST_SIZE)
+    # A sparse gradient counts as twice idle.
+    looks_up = (shapes.is_tall > old.is_output) & is_first & (size > 0) & (means.idle > 0.5) | (means.idle > 1.5)
+    pull = _bounded(scale * means.grad_trace / ((age + 1) * old.response.abs() + 1e-20), 2)
+    agreement = torch.tanh(scale * means.grad_momentum / (means.momentum_square + 1e-10))
+    fast, slow = (1 / age.clamp_min(1)).clamp_min(0.2), 2 / (age.clamp_min(1) + 1)
+    return old._replace(
+        is_table=torch.where(looks_up, 1, old.is_table),
+        grad_size=usual,
+        slow_log=torch.lerp(old.slow_log, (usual + LEAST_SIZE).log(), torch.where(is_first, 1, 8 / (age + 16))),
+        pull=torch.lerp(old.pull, pull, fast),
+        run_pull=torch.lerp(old.run_pull, pull, slow),
+        agreement=torch.lerp(old.agreement, agreement, (1 / age.clamp_min(1)).clamp_min(0.1)),
+    ), scale
+
+
+def _trained(signals: Signals, is_vector: Tensor) -> Tensor:
+    """From 0 to 1. If a good share of the matrices were trained, so were the vectors and all that is irregular."""
+    is_matrix = (~is_vector).to(signals.age.dtype)
+    share = (torch.sigmoid(signals.correlation - 8) * is_matrix).sum() / is_matrix.sum().clamp_min(1)
+    return (4 * share - 0.6).clamp(0, 1) * torch.where(is_vector, 1, torch.sigmoid(2 * signals.irregularity - 10))
+
+
+def _log_guess(
+    signals: Signals, is_vector: Tensor, is_by_row: Tensor, size: Tensor, stature: Tensor, trained: Tensor
+) -> Tensor:
+    """Of the step at a level of 1. A trained matrix's is a share of its entries' size."""
+    width = (size / 64).log()
+    matrix = torch.where(is_by_row, -4.7, -5.4) - 0.75 * width + 0.5 * stature
+    fresh = torch.where(is_vector, -3.9 - 0.5 * width, torch.where(signals.is_table > 0, -3.7 + 0.25 * stature, matrix))
+    relative = -5.7 - 0.5 * width + 0.5 * (signals.first_square + 1e-12).log()
+    return torch.lerp(fresh, torch.where(is_vector, fresh - 2.3, relative), trained)
+
+
+def _network(theta: Theta, inputs: Tensor) -> Tensor:
+    hidden = torch.tanh(inputs @ theta["hidden/w"] + theta["hidden/b"])
+    return _bounded(hidden @ theta["output/w"] + inputs @ theta["skip/w"] + theta["output/b"], 3)
+
+
+def _bounded(x: Tensor, bound: float) -> Tensor:
+    return bound * torch.tanh(x / bound)
