@@ -21,9 +21,11 @@ from torchlopt.learned.kernels import bound, loader
 loader.__file__, loader.instruction_sets = sys.argv[1], lambda: ["baseline"]
 assert loader.library() is not None
 """
-PROPERTIES = (
-    'assert not pytest.main(["-q", "-p", "no:cacheprovider", "tests/optim/test_properties.py", "-k", "not kfac"])'
-)
+PROPERTIES = """
+files = "tests/optim/test_properties.py", "tests/learned/test_helm2.py", "tests/learned/test_helm2_kernels.py"
+chosen = "(test_properties and not kfac) or (sparse_gradients_give and True) or number_of_threads"
+assert not pytest.main(["-q", "-p", "no:cacheprovider", *files, "-k", chosen])
+"""
 PLANTED_OVERRUN = """
 print("then an overrun", flush=True)
 bound._check_memory = lambda *_: None

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 import torchlopt
-from tests.helpers import ALL_RULES, FUSED_RULES, HELM, assert_same, randn, random_theta, small_model, snapshot
+from tests.helpers import ALL_RULES, FUSED_RULES, HELM, HELM2, assert_same, randn, random_theta, small_model, snapshot
 from tests.optim.recorder import Ledger, Recording, capture, pretend_to_capture, tensors_in
 from torchlopt import MultiSteps, TransformOptimizer, accumulate
 from torchlopt._tree import tree_map
+from torchlopt.learned.helm_optimizer import Helm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* skipped a", "ignore:Detected call of `lr_scheduler")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -39,6 +40,7 @@ BUILDERS = {
     "built_in": transformed(BUILT_IN),
     "own": transformed(torchlopt.Transform(BUILT_IN.init, BUILT_IN.update)),
     "helm": learned(HELM),
+    "helm2": lambda params, **options: Helm(params, weights=(HELM2, random_theta(HELM2)), fused=False, **options),
     "velo": learned(FUSED_RULES[2]),
     "rnn_mlp": learned(ALL_RULES[-1]),
 }

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchlopt
-from tests.helpers import FUSED_RULES, HELM, assert_same, randn, random_theta, small_model
+from tests.helpers import FUSED_RULES, HELM, HELM2, assert_same, randn, random_theta, small_model
 
 
 def negated(tensor):
@@ -68,7 +68,7 @@ def learned(rule):
     return lambda params, fused: torchlopt.LearnedOptimizer(params, (rule, random_theta(rule)), 10, fused=fused)
 
 
-CLASSES = {rule.name: learned(rule) for rule in (*FUSED_RULES, HELM)} | {
+CLASSES = {rule.name: learned(rule) for rule in (*FUSED_RULES, HELM, HELM2)} | {
     "adam": lambda params, fused: torchlopt.TransformOptimizer(params, torchlopt.adam(0.1), weight_decay=0.01),
     "multi_steps": lambda params, fused: torchlopt.MultiSteps(learned(HELM)(params, fused), 2),
 }
@@ -143,7 +143,7 @@ def shrunk(param):
     param.data = param.data[:2].clone()
 
 
-@pytest.mark.parametrize("name", ["helm", "celo", "celo2"])
+@pytest.mark.parametrize("name", ["helm", "helm2", "celo", "celo2"])
 @pytest.mark.parametrize(
     ("spoil", "cause"), [(freed, "has been freed"), (sparse, "is sparse"), (shrunk, r"shape \(2, 6\)")]
 )
@@ -160,7 +160,7 @@ def test_a_tensor_spoilt_after_binding_is_refused_with_nothing_changed(name, spo
     assert_same((params, optimizer.state_dict()), before)
 
 
-@pytest.mark.parametrize("name", ["helm", "celo"])
+@pytest.mark.parametrize("name", ["helm", "helm2", "celo"])
 def test_state_and_parameters_that_a_loop_moves_are_followed(name):
     results = []
     for moves in (True, False):

@@ -1,0 +1,90 @@
+"""The tables of docs/results.md, from stored results.
+
+python benchmarks/result_tables.py benchmarks/results/small.jsonl.gz
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from torchlopt.experiments import stored
+from torchlopt.experiments.report import verdict
+from torchlopt.experiments.report.comparison import SECONDS, Comparison, Contest, Entry
+
+NAMES = {
+    "helm_v1": "helm-v1, untuned",
+    "helm_v1_tuned": "helm-v1",
+    "kfac": "K-FAC",
+    "adamw": "AdamW",
+    "muon": "Muon",
+    "soap": "SOAP",
+    "schedule_free": "Schedule-free",
+    "prodigy": "Prodigy, untuned",
+    "adam": "Adam",
+    "sgd": "SGD",
+}
+
+
+def tables(path: Path) -> list[str]:
+    """The summary, and each task's validation loss."""
+    comparison = Comparison(list(stored.load(path)), "adamw", "valid_loss")
+    names = [name for name in NAMES if name in comparison.optimizers]
+    names += [name for name in comparison.optimizers if name not in NAMES]
+    header = "Optimizer", "Wins (clear)", "Mean rank", "Below AdamW", "Loss", "Worst", "At the best point"
+    summary = [(*header, "Seconds", "Speed-up", "Tuning"), *(_summary(comparison.contests, name) for name in names)]
+    losses = [["Task", *(NAMES.get(name, name) for name in names)]]
+    losses += [[f"`{each.name}`", *(_cell(each, name) for name in names)] for each in comparison.contests]
+    return [_markdown(summary), _markdown(losses)]
+
+
+def _summary(contests: Sequence[Contest], name: str) -> list[str]:
+    pairs = [(contest.entries[name], contest.entries["adamw"]) for contest in contests]
+    won = [contest for contest in contests if name in verdict.winners(contest)]
+    ranks = [1 + sum(rival.cost < each.entries[name].cost for rival in each.entries.values()) for each in contests]
+    losses = [own.cost / adamw.cost for own, adamw in pairs]
+    medians = (
+        (own.by(own.criterion.twin).cost / adamw.by(own.criterion.twin).cost for own, adamw in pairs),
+        (_seconds(own) / _seconds(adamw) for own, adamw in pairs),
+        (each.speed_up(each.entries[name]) or 0 for each in contests),
+        (own.tuning_seconds / _seconds(adamw) for own, adamw in pairs),
+    )
+    best, seconds, speed_up, tuning = map(statistics.median, medians)
+    return [
+        NAMES.get(name, name),
+        f"{len(won)} ({sum(map(verdict.is_clear, won))})",
+        f"{statistics.fmean(ranks):.1f}",
+        str(sum(loss < 1 for loss in losses)),
+        *(f"{each:.2f}" for each in (statistics.median(losses), max(losses), best, seconds, speed_up)),
+        f"{tuning:.0f}",
+    ]
+
+
+def _cell(contest: Contest, name: str) -> str:
+    entry, least = contest.entries[name], min(each.cost for each in contest.entries.values())
+    if entry.costs[-1] == math.inf:
+        return f"{entry.costs.count(math.inf)} diverged"
+    # One figure more where the optimizers lie close together.
+    decimals = max(0, 2 - math.floor(math.log10(least)) + (1 <= least < 10))
+    median = f"{entry.cost:.{decimals}f}"
+    return (
+        f"{f'**{median}**' if entry.cost == least else median} ±{(entry.costs[-1] - entry.costs[0]) / 2:.{decimals}f}"
+    )
+
+
+def _seconds(entry: Entry) -> float:
+    return entry.median(lambda run: run.curve[-1][SECONDS])
+
+
+def _markdown(rows: Iterable[Sequence[str]]) -> str:
+    header, *body = rows
+    return "\n".join(
+        [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *(f"| {' | '.join(row)} |" for row in body)]
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="a file from `torchlopt report --export`")
+    print(*tables(parser.parse_args().results), sep="\n\n")
