@@ -50,7 +50,8 @@ def _names(value: Any, key: str) -> Iterator[str]:
         for inner in value:
             yield from _names(inner, key)
     elif isinstance(value, str) and key == "_target_":
-        parts = value.split(".")
+        # Our own modules lie in the working directory only in a clone, and a result has our version.
+        parts = [] if value.startswith("torchlopt.") else value.split(".")
         yield from ("/".join(parts[:count]) + ".py" for count in range(1, len(parts)))
     elif isinstance(value, str):
         yield value

@@ -3,6 +3,7 @@
 from torchlopt.learned.io import load
 from torchlopt.learned.io.files import save
 from torchlopt.learned.rule import Rule
+from torchlopt.learned.rules import helm2  # noqa: F401  (so that its weight files load)
 from torchlopt.learned.rules.elementwise.celo2 import Celo2
 from torchlopt.learned.rules.elementwise.mlp import MLP, AdafacMLP
 from torchlopt.learned.rules.elementwise.velo import Celo, VeLO
