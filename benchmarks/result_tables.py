@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torchlopt.experiments import stored
-from torchlopt.experiments.report import verdict
 from torchlopt.experiments.report.comparison import SECONDS, Comparison, Contest, Entry
+from torchlopt.experiments.report.verdict import is_clear, winners
 
 NAMES = {
     "helm_v1": "helm-v1, untuned",
@@ -41,7 +41,7 @@ def tables(path: Path) -> list[str]:
 
 def _summary(contests: Sequence[Contest], name: str) -> list[str]:
     pairs = [(contest.entries[name], contest.entries["adamw"]) for contest in contests]
-    won = [contest for contest in contests if name in verdict.winners(contest)]
+    won = [contest for contest in contests if name in winners(contest)]
     ranks = [1 + sum(rival.cost < each.entries[name].cost for rival in each.entries.values()) for each in contests]
     losses = [own.cost / adamw.cost for own, adamw in pairs]
     medians = (
@@ -53,7 +53,7 @@ def _summary(contests: Sequence[Contest], name: str) -> list[str]:
     best, seconds, speed_up, tuning = map(statistics.median, medians)
     return [
         NAMES.get(name, name),
-        f"{len(won)} ({sum(map(verdict.is_clear, won))})",
+        f"{len(won)} ({sum(map(is_clear, won))})",
         f"{statistics.fmean(ranks):.1f}",
         str(sum(loss < 1 for loss in losses)),
         *(f"{each:.2f}" for each in (statistics.median(losses), max(losses), best, seconds, speed_up)),

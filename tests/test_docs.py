@@ -81,3 +81,11 @@ def test_every_link_leads_to_a_file():
     links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_results_page_shows_the_stored_results():
+    pytest.importorskip("matplotlib")
+    tables = runpy.run_path(str(ROOT / "benchmarks/result_tables.py"))["tables"]
+    found = [table for path in (ROOT / "benchmarks/results").glob("*.jsonl.gz") for table in tables(path)]
+    assert found
+    assert all(table in (ROOT / "docs/results.md").read_text("utf-8") for table in found), "Run result_tables.py"
