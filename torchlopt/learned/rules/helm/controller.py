@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlopt.learned.rule import Theta
+from torchlopt.learned.rule import Theta, Weight, constant, truncated_normal
 
 INPUTS, OUTPUTS = 21, 6
 TINY = 1e-30
@@ -100,11 +100,11 @@ def controls(theta: Theta, signals: Signals, means: Means, sides: Tensor, count:
     progress = torch.minimum(count.to(size.dtype), num_steps - 1) / num_steps
     first_scale = 0.5 * (signals.first_square * size + 0.1).log()
     pooled = [
-        _bounded(first_scale + 0.4, 2),
+        bounded(first_scale + 0.4, 2),
         3 * signals.agreement,
         3 * signals.run_agreement,
-        _bounded(0.5 * (10 * signals.momentum_square + 1e-3).log(), 1.5),
-        _bounded((signals.grad_square + TINY).log() - signals.slow_log, 1.5),
+        bounded(0.5 * (10 * signals.momentum_square + 1e-3).log(), 1.5),
+        bounded((signals.grad_square + TINY).log() - signals.slow_log, 1.5),
     ]
     inputs = [
         *pooled,
@@ -112,16 +112,16 @@ def controls(theta: Theta, signals: Signals, means: Means, sides: Tensor, count:
         2 * progress - 1,
         2 / (1 + 20 * progress),
         0.5 * (1.01 - progress).log() + 0.4,
-        _bounded(0.7 * (num_steps / 500).log(), 2),
+        bounded(0.7 * (num_steps / 500).log(), 2),
         20 / (10 + signals.age),
         2 * is_vector.to(size.dtype) - 1,
-        _bounded((size / 64).log(), 1.5),
-        torch.where(is_vector, 0, _bounded(0.7 * (rows / columns).log().abs(), 2) - 1),
-        _bounded(0.5 * (means.param_square * size + 0.1).log() - first_scale, 2),
+        bounded((size / 64).log(), 1.5),
+        torch.where(is_vector, 0, bounded(0.7 * (rows / columns).log().abs(), 2) - 1),
+        bounded(0.5 * (means.param_square * size + 0.1).log() - first_scale, 2),
         3 * signals.cosine,
         3 * signals.alignment - 2,
     ]
-    step, momentum, lookahead, decay, moments, damping = _network(
+    step, momentum, lookahead, decay, moments, damping = network(
         theta, torch.stack(torch.broadcast_tensors(*inputs), 1)
     ).unbind(1)
     # Tensors that start larger than the others, as embeddings do, take larger steps.
@@ -160,10 +160,23 @@ def packed_weights(theta: Theta, particle_axes: int, device: torch.device) -> Te
     return torch.cat([theta[name].detach().flatten(particle_axes) for name in names], -1).to(device, torch.float32)
 
 
-def _network(theta: Theta, inputs: Tensor) -> Tensor:
+def network_weights(inputs: int, hidden: int, outputs: int) -> dict[str, Weight]:
+    """Its outputs start at 0."""
+    return {
+        "hidden/w": truncated_normal((inputs, hidden), inputs // 2),
+        "hidden/b": constant(0.0, (hidden,)),
+        "output/w": constant(0.0, (hidden, outputs)),
+        "skip/w": constant(0.0, (inputs, outputs)),
+        "output/b": constant(0.0, (outputs,)),
+    }
+
+
+def network(theta: Theta, inputs: Tensor) -> Tensor:
+    """One hidden layer, and a linear path beside it."""
     hidden = torch.tanh(inputs @ theta["hidden/w"] + theta["hidden/b"])
-    return _bounded(hidden @ theta["output/w"] + inputs @ theta["skip/w"] + theta["output/b"], 3)
+    return bounded(hidden @ theta["output/w"] + inputs @ theta["skip/w"] + theta["output/b"], 3)
 
 
-def _bounded(x: Tensor, bound: float) -> Tensor:
+def bounded(x: Tensor, bound: float) -> Tensor:
+    """About `x` near 0, and never past the bound."""
     return bound * torch.tanh(x / bound)

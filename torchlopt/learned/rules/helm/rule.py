@@ -8,9 +8,18 @@ from torch import Tensor
 
 from torchlopt._checks import check_count
 from torchlopt.learned.kernels.interface import Backend, Kernel
-from torchlopt.learned.rule import Theta, Weight, constant, truncated_normal
+from torchlopt.learned.rule import Theta, Weight
 from torchlopt.learned.rules.helm import controller, shards, whitening
-from torchlopt.learned.rules.helm.controller import CLIP, INPUTS, OUTPUTS, TINY, Controls, Means, Signals
+from torchlopt.learned.rules.helm.controller import (
+    CLIP,
+    INPUTS,
+    OUTPUTS,
+    TINY,
+    Controls,
+    Means,
+    Signals,
+    network_weights,
+)
 from torchlopt.learned.rules.helm.cpu import MAX_HIDDEN_SIZE, CPUHelm
 from torchlopt.learned.rules.helm.in_place import TorchHelm
 from torchlopt.learned.rules.helm.shapes import checked_matrix_shape, matrix_shape, state_shapes
@@ -52,13 +61,7 @@ class Helm(TensorwiseRule):
         check_count("hidden_size", self.hidden_size, maximum=MAX_HIDDEN_SIZE)
 
     def _weights(self) -> dict[str, Weight]:
-        return {
-            "hidden/w": truncated_normal((INPUTS, self.hidden_size), INPUTS // 2),
-            "hidden/b": constant(0.0, (self.hidden_size,)),
-            "output/w": constant(0.0, (self.hidden_size, OUTPUTS)),
-            "skip/w": constant(0.0, (INPUTS, OUTPUTS)),
-            "output/b": constant(0.0, (OUTPUTS,)),
-        }
+        return network_weights(INPUTS, self.hidden_size, OUTPUTS)
 
     def _kernel(self, backend: Backend) -> type[Kernel]:
         if backend == "triton":

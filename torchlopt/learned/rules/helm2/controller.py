@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchlopt.learned.rule import Theta
+from torchlopt.learned.rules.helm.controller import bounded, network
 from torchlopt.learned.rules.helm2 import schedule
 
 INPUTS, OUTPUTS = 23, 7
@@ -103,14 +104,14 @@ def steer(
     size = torch.where(is_by_row, shapes.columns.clamp_min(64), (shapes.rows * shapes.columns).sqrt())
     size = torch.where(is_vector, shapes.rows, size)
     first_scale = 0.5 * (signals.first_square * size + 0.1).log()
-    stature, trained = _bounded(first_scale + 0.4, 2), _trained(signals, is_vector)
+    stature, trained = bounded(first_scale + 0.4, 2), _trained(signals, is_vector)
     level = schedule.level(plan, count)
     pooled = [
         signals.pull,
         signals.run_pull,
         3 * signals.agreement,
-        torch.where(is_table, 0, _bounded(0.5 * (10 * means.momentum_square + 1e-3).log(), 1.5)),
-        _bounded(2 * ((signals.grad_size + LEAST_SIZE).log() - signals.slow_log), 1.5),
+        torch.where(is_table, 0, bounded(0.5 * (10 * means.momentum_square + 1e-3).log(), 1.5)),
+        bounded(2 * ((signals.grad_size + LEAST_SIZE).log() - signals.slow_log), 1.5),
         0.5 * signals.gain,
     ]
     # A model has many small vectors, whose signals are mostly noise.
@@ -123,14 +124,14 @@ def steer(
         signals.is_table,
         torch.where(is_table, 0, signals.is_output),
         stature,
-        _bounded((size / 64).log(), 1.5),
-        torch.where(is_vector, 0, _bounded(0.7 * (shapes.rows / shapes.columns).log().abs(), 2) - 1),
-        torch.where(is_table, 0, _bounded(0.5 * (means.param_square * size + 0.1).log() - first_scale, 2)),
+        bounded((size / 64).log(), 1.5),
+        torch.where(is_vector, 0, bounded(0.7 * (shapes.rows / shapes.columns).log().abs(), 2) - 1),
+        torch.where(is_table, 0, bounded(0.5 * (means.param_square * size + 0.1).log() - first_scale, 2)),
         16 / (8 + age),
-        _bounded(0.5 * ((age + 1) / 100).log(), 2),
-        _bounded((level / schedule.open_level(count.to(level.dtype))).log(), 2),
+        bounded(0.5 * ((age + 1) / 100).log(), 2),
+        bounded((level / schedule.open_level(count.to(level.dtype))).log(), 2),
     ]
-    outputs = _network(theta, torch.stack(torch.broadcast_tensors(*inputs), 1))
+    outputs = network(theta, torch.stack(torch.broadcast_tensors(*inputs), 1))
     nudge, step, momentum, lookahead, decay, moments, damping = outputs.unbind(1)
     gain = (signals.gain + nudge * 2 / (age + 6)).clamp(-_MOST_GAIN, _MOST_GAIN)
     guess = _log_guess(signals, is_vector, is_by_row, size, stature, trained)
@@ -163,7 +164,7 @@ def _observed(old: Signals, means: Means, shapes: Shapes) -> tuple[Signals, Tens
     scale = 1 / torch.maximum(usual, 0.5 * size).clamp_min(LEAST_SIZE)
     # A sparse gradient counts as twice idle.
     looks_up = (shapes.is_tall > old.is_output) & is_first & (size > 0) & (means.idle > 0.5) | (means.idle > 1.5)
-    pull = _bounded(scale * means.grad_trace / ((age + 1) * old.response.abs() + 1e-20), 2)
+    pull = bounded(scale * means.grad_trace / ((age + 1) * old.response.abs() + 1e-20), 2)
     agreement = torch.tanh(scale * means.grad_momentum / (means.momentum_square + 1e-10))
     fast, slow = (1 / age.clamp_min(1)).clamp_min(0.2), 2 / (age.clamp_min(1) + 1)
     return old._replace(
@@ -192,12 +193,3 @@ def _log_guess(
     fresh = torch.where(is_vector, -3.9 - 0.5 * width, torch.where(signals.is_table > 0, -3.7 + 0.25 * stature, matrix))
     relative = -5.7 - 0.5 * width + 0.5 * (signals.first_square + 1e-12).log()
     return torch.lerp(fresh, torch.where(is_vector, fresh - 2.3, relative), trained)
-
-
-def _network(theta: Theta, inputs: Tensor) -> Tensor:
-    hidden = torch.tanh(inputs @ theta["hidden/w"] + theta["hidden/b"])
-    return _bounded(hidden @ theta["output/w"] + inputs @ theta["skip/w"] + theta["output/b"], 3)
-
-
-def _bounded(x: Tensor, bound: float) -> Tensor:
-    return bound * torch.tanh(x / bound)

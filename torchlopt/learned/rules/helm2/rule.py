@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchlopt._checks import check_count
 from torchlopt.learned.kernels.interface import Backend, Kernel
-from torchlopt.learned.rule import Theta, Weight, constant, truncated_normal
+from torchlopt.learned.rule import Theta, Weight
 from torchlopt.learned.rules.helm import whitening
+from torchlopt.learned.rules.helm.controller import network_weights
 from torchlopt.learned.rules.helm.cpu import MAX_HIDDEN_SIZE
 from torchlopt.learned.rules.helm2 import controller, shards, tiles
 from torchlopt.learned.rules.helm2.controller import INPUTS, OUTPUTS, Controls, Means, Shapes, Signals
@@ -42,13 +43,7 @@ class Helm2(TensorwiseRule):
         check_count("hidden_size", self.hidden_size, maximum=MAX_HIDDEN_SIZE)
 
     def _weights(self) -> dict[str, Weight]:
-        return {
-            "hidden/w": truncated_normal((INPUTS, self.hidden_size), INPUTS // 2),
-            "hidden/b": constant(0.0, (self.hidden_size,)),
-            "output/w": constant(0.0, (self.hidden_size, OUTPUTS)),
-            "skip/w": constant(0.0, (INPUTS, OUTPUTS)),
-            "output/b": constant(0.0, (OUTPUTS,)),
-        }
+        return network_weights(INPUTS, self.hidden_size, OUTPUTS)
 
     def _kernel(self, backend: Backend) -> type[Kernel] | None:
         return {"cpu": CPUHelm2, "torch": TorchHelm2}.get(backend)
