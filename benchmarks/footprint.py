@@ -18,7 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchlopt
 from torchlopt._tree import tree_leaves
+from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.learned.kernels import dispatch, tensor_table
+from torchlopt.learned.rules.helm2 import Helm2
 
 Make = Callable[[list[torch.nn.Parameter]], Any]
 Shapes = Sequence[Sequence[int]]
@@ -110,6 +112,10 @@ def traffic(make: Make, shapes: Shapes) -> tuple[float, float]:
 
 def helm(params: list[torch.nn.Parameter]) -> Any:
     return torchlopt.LearnedOptimizer(params, num_steps=1000)
+
+
+def helm2(params: list[torch.nn.Parameter]) -> Any:
+    return Helm(params, 1000, weights=(Helm2(), Helm2().init(torch.Generator())))
 
 
 def gpt2_layer(width: int = 768) -> Shapes:

@@ -88,7 +88,8 @@ def _pytest(title: str, selection: str, toy_selection: str, *paths: str) -> None
 
 
 def helm_tests() -> None:
-    _pytest("Tests of Helm's kernels", "not CPUHelm", "TritonHelm and group", "tests/learned/test_helm_kernels.py")
+    paths = [f"tests/learned/test_{rule}_kernels.py" for rule in ("helm", "helm2")]
+    _pytest("Tests of Helm's kernels", "not CPUHelm and not cpu_kernel", "TritonHelm and group", *paths)
 
 
 def elementwise_tests() -> None:

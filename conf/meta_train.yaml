@@ -11,6 +11,7 @@ steps: 1000
 # The outer optimizer's learning rate.
 lr: 0.003
 
+# tasks.episodes.NAME replaces some of these for one task.
 episodes:
   # Lengths are log-uniform between the two.
   min_length: ${.max_length}
@@ -25,6 +26,8 @@ episodes:
   # Multiply the rule's step by a hidden random factor: null, global or tensor.
   step_factor: null
   step_factor_range: [0.1, 10.0]
+  # The share of an episode that passes before the rule helm2 learns where it ends.
+  length_known_at: 0.0
   # null, or bfloat16 to run the tasks under autocast.
   autocast: null
   replay: true

@@ -96,6 +96,18 @@ def test_hidden_factors_and_autocast_reach_the_step_and_belong_to_the_run(comman
         command(f"{TINY} episodes.autocast=float16")
 
 
+def test_a_task_can_have_episodes_of_its_own(command):
+    twins = f"{TINY} steps=1 +tasks.train.twin='${{tasks.train.mlp}}'"
+    command(f"{twins} +tasks.episodes.twin.num_tasks=3 +tasks.episodes.twin.max_length=7 out=run")
+    saved = load_file("run/checkpoint.safetensors")
+    lengths = [saved[f"gradient_estimator_states/{place}/partners/length"][0].tolist() for place in range(2)]
+    assert lengths == [[4] * 2, [7] * 3]
+    with pytest.raises(SystemExit, match=r"names 'twine', which is not under tasks\.train"):
+        command(f"{twins} +tasks.episodes.twine.num_tasks=3")
+    with pytest.raises(SystemExit, match="twin has the key 'length'"):
+        command(f"{twins} +tasks.episodes.twin.length=3")
+
+
 def test_tasks_with_one_name_are_logged_apart(command, scalars):
     twin = "+tasks.train.twin='${tasks.train.mlp}'"
     command(f"{TINY} steps=1 {twin} out=run")

@@ -4,9 +4,10 @@ import torch
 from torch import nn
 
 import torchlopt
-from tests.helpers import ALL_RULES, FUSED_RULES, HELM, randn, random_theta
+from tests.helpers import ALL_RULES, FUSED_RULES, HELM, HELM2, randn, random_theta
 from tests.kfac.forms import built
 from torchlopt import kfac
+from torchlopt.learned.helm_optimizer import Helm
 
 STEPS, ROWS = 6, 8
 X = randn(STEPS * ROWS, 5)
@@ -28,6 +29,10 @@ def exact_kfac(**settings):
     return lambda model, **more: torchlopt.KFAC(model, **{"loss": "mse"} | settings | more)
 
 
+def helm2(model, num_steps=None):
+    return Helm(model, num_steps, weights=(HELM2, random_theta(HELM2)))
+
+
 def transform(model):
     chain = torchlopt.chain(torchlopt.clip_by_global_norm(0.1), torchlopt.adam(0.01))
     return torchlopt.TransformOptimizer(model.parameters(), chain)
@@ -37,6 +42,7 @@ def transform(model):
 OPTIMIZERS = {"kfac": exact_kfac(), "learned": learned(FUSED_RULES[2]), "transform": transform}
 MORE_RULES = {rule.name: learned(rule) for rule in [*FUSED_RULES, HELM, ALL_RULES[-1]]}
 MORE_RULES["plain"] = learned(FUSED_RULES[1], fused=False)
+MORE_RULES["helm2"] = helm2
 MORE_KFAC = {
     "classic": exact_kfac(normalize=False),
     # A stale basis of a singular factor would depend on rounding.

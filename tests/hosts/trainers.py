@@ -79,12 +79,11 @@ def with_hugging_face(name, folder, k=1, wrapped=0, stop=None, ranks=1, argument
             gradient_accumulation_steps=k,
             train_sampling_strategy="sequential",
             max_grad_norm=0,
-            lr_scheduler_type="constant",
             save_strategy="steps" if stop else "no",
             save_steps=stop or 1,
             use_cpu=True,
             disable_tqdm=True,
-            **arguments or {},
+            **{"lr_scheduler_type": "constant"} | (arguments or {}),
         )
         data = [{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)]
         given = options or {"optimizers": (optimizer_for(name, model, wrapped), None)}

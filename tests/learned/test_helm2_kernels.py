@@ -5,14 +5,17 @@ import torch
 from torch import nn
 
 from tests.helpers import HELM2, assert_same, randn, random_theta, seeded
+from tests.learned.test_helm_kernels import Backend, backend_fixture
+from torchlopt._tree import tree_map
 from torchlopt.learned.helm_optimizer import Helm
-from torchlopt.learned.kernels import loader
-from torchlopt.learned.rules.helm2.cpu import CPUHelm2
+from torchlopt.learned.kernels import dispatch, loader
 
+CPU, for_devices = Backend("CPUHelm2"), backend_fixture("TorchHelm2", "TritonHelm2")
 THETA = random_theta(HELM2)
 # Every kind, with whole tiles and ragged ones.
 SHAPES = {
     "matrix": (37, 70),
+    "aligned": (136, 160),
     "tiles": (150, 260),
     "kernel": (5, 4, 3, 2),
     "thin": (4, 300),
@@ -53,49 +56,68 @@ def truth():
     return params, state["tensors"]
 
 
-def stepped(dtype=torch.float32, steps=STEPS, **options):
-    params = {name: nn.Parameter(param) for name, param in first(dtype).items()}
+def stepped(backend, dtype=torch.float32, steps=STEPS):
+    params = {name: nn.Parameter(param.to(backend.device)) for name, param in first(dtype).items()}
     groups = [{"params": [param], **({MARKS[name]: True} if name in MARKS else {})} for name, param in params.items()]
-    optimizer = Helm(groups, 20, weights=(HELM2, THETA), **options)
-    for step in range(steps):
-        for name, grad in gradients(step).items():
-            params[name].grad = grad.to(dtype)
-        optimizer.step()
-    assert isinstance(optimizer._cache["plan"].step.bound.kernel, CPUHelm2) == options.get("fused", True)
+    optimizer = Helm(groups, 20, weights=(HELM2, THETA), fused=backend.is_fused)
+    backend.steps(params.values(), optimizer, [gradients(step).values() for step in range(steps)])
     states = {name: optimizer.state[param] for name, param in params.items()}
     return params, {
         name: {key.removeprefix("tensors/"): each for key, each in own.items()} for name, own in states.items()
     }
 
 
-def assert_near(found, expected):
-    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=3e-4, check_dtype=False)
+def assert_near(found, expected, tolerance):
+    found = tree_map(lambda tensor: tensor.cpu().double(), found)
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0.3 * tolerance)
     for name, entries in expected[1].items():
         for key, entry in entries.items():
-            assert (found[1][name][key] - entry).norm() <= 1e-3 * entry.norm(), (name, key)
+            assert (found[1][name][key] - entry).norm() <= tolerance * entry.norm(), (name, key)
 
 
 @pytest.mark.parametrize("instruction_set", loader.instruction_sets())
 def test_the_cpu_kernel_gives_the_pure_functions_result(truth, instruction_set, monkeypatch):
     library = loader.open_library(instruction_set)
     monkeypatch.setattr(loader, "library", lambda: library)
-    assert_near(stepped(), truth)
+    assert_near(stepped(CPU), truth, CPU.tolerance)
 
 
-def test_the_plain_step_in_place_gives_it_too(truth):
-    assert_near(stepped(fused=False), truth)
+def test_the_steps_for_any_device_give_it_too(truth, for_devices):
+    assert_near(stepped(for_devices), truth, for_devices.tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_both_round_half_precision_with_the_same_draws(dtype):
-    kernel, plain = (stepped(dtype, 2, fused=fused)[0] for fused in (True, False))
-    for name, param in kernel.items():
-        assert (param != plain[name]).float().mean() < 0.02, name
+def test_all_round_half_precision_with_the_same_draws(for_devices, dtype):
+    found = stepped(for_devices, dtype, 2)[0]
+    with dispatch.triton_anywhere(False):
+        for name, param in stepped(CPU, dtype, 2)[0].items():
+            # Other draws would change a third of the entries.
+            assert (param != found[name].cpu()).float().mean() < 0.1, name
+
+
+def test_sides_of_many_blocks_are_summed_in_parts(for_devices):
+    for_devices.check(for_devices.tensors([(8200, 8), (3, 2100)]), 2)
+
+
+@pytest.mark.parametrize(("shape", "is_marked"), [((300, 140), True), ((300, 1), True), ((900, 6), False)])
+def test_sparse_gradients_give_what_dense_ones_do(for_devices, shape, is_marked):
+    results = []
+    for is_sparse in (True, False):
+        table, other = map(nn.Parameter, for_devices.tensors([shape, (4, 5)]))
+        groups = [{"params": [other]}, {"params": [table], "embedding": is_marked}]
+        optimizer = Helm(groups, weights=(HELM2, THETA), fused=for_devices.is_fused)
+        for step, share in enumerate([0.3, 0.01, 0, 0.1, 0.4]):
+            table.grad, other.grad = for_devices.tensors([shape, (4, 5)], step + 1)
+            table.grad *= (torch.rand(shape[0], 1, generator=seeded(step)) < share).to(table.device)
+            table.grad = table.grad.to_sparse(1) if is_sparse and step != 3 else table.grad
+            optimizer.step()
+        results.append([table, other, optimizer.state[table]])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 def test_the_number_of_threads_changes_no_bit(monkeypatch):
     results = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        results.append(stepped(steps=3))
+        results.append(stepped(CPU, steps=3))
     assert_same(*results)

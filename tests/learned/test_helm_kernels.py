@@ -1,7 +1,8 @@
-"""Helm's three kernels under the drop-in class, against the pure rule in float64."""
+"""The three kernels of each of Helm's designs under the drop-in class, against the pure rule in float64."""
 
 import copy
 import importlib.util
+import inspect
 import math
 from contextlib import nullcontext
 
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 import torchlopt
-from tests.helpers import HELM, assert_same, randn, random_theta, run
+from tests.helpers import HELM, HELM2, assert_same, randn, random_theta, run
 from tests.interpreter import tensor_core_rounding
 from torchlopt import learned
 from torchlopt._tree import tree_map, tree_stack
@@ -27,17 +28,18 @@ ALIGNED = [(4104,), (72, 80), (8, 16)]
 
 class Backend:
     def __init__(self, name):
-        self.name, self.device = name, "cuda" if HAS_CUDA and name != "CPUHelm" else "cpu"
+        self.name, self.device = name, "cuda" if HAS_CUDA and not name.startswith("CPU") else "cpu"
+        self.rule, self.is_fused = HELM2 if name.endswith("2") else HELM, not name.startswith("Torch")
         # On a GPU the products over gradients have TF32 inputs.
-        self.tolerance = 1e-2 if HAS_CUDA and name == "TritonHelm" else 1e-3
+        self.tolerance = 1e-2 if HAS_CUDA and name.startswith("Triton") else 1e-3
 
     def tensors(self, shapes, seed=0, dtype=torch.float32):
         return [randn(*shape, seed=100 * seed + place).to(self.device, dtype) for place, shape in enumerate(shapes)]
 
-    def optimizer(self, tensors, rule=HELM, **settings):
+    def optimizer(self, tensors, rule=None, **settings):
         params = [nn.Parameter(tensor.clone()) for tensor in tensors]
-        weights = rule, random_theta(rule)
-        return params, torchlopt.LearnedOptimizer(params, weights, 20, fused=self.name != "TorchHelm", **settings)
+        weights = rule or self.rule, random_theta(rule or self.rule)
+        return params, torchlopt.LearnedOptimizer(params, weights, 20, fused=self.is_fused, **settings)
 
     def steps(self, params, optimizer, grads):
         for each in grads:
@@ -46,8 +48,8 @@ class Backend:
             optimizer.step()
         assert type(optimizer._cache["plan"].step.bound.kernel).__name__ == self.name
 
-    def check(self, first, steps, rule=HELM, gradient=None, **marks):
-        shapes = [tensor.shape for tensor in first]
+    def check(self, first, steps, rule=None, gradient=None, **marks):
+        rule, shapes = rule or self.rule, [tensor.shape for tensor in first]
         grads = [gradient(step) if gradient else self.tensors(shapes, step + 1) for step in range(steps)]
         params, optimizer = self.optimizer(first, rule, **marks)
         self.steps(params, optimizer, grads)
@@ -58,17 +60,17 @@ class Backend:
 
 
 def backend_fixture(*names):
-    @pytest.fixture(params=[pytest.param(name, marks=TRITON if name == "TritonHelm" else ()) for name in names])
+    @pytest.fixture(params=[pytest.param(name, marks=TRITON if "Triton" in name else ()) for name in names])
     def fixture(request):
-        with dispatch.triton_anywhere(request.param == "TritonHelm"):
+        with dispatch.triton_anywhere("Triton" in request.param):
             yield Backend(request.param)
 
     return fixture
 
 
-backend = backend_fixture("CPUHelm", "TorchHelm", "TritonHelm")
+backend = backend_fixture("CPUHelm", "TorchHelm", "TritonHelm", "CPUHelm2", "TorchHelm2", "TritonHelm2")
 tiled = backend_fixture("TorchHelm", "TritonHelm")
-triton = backend_fixture("TritonHelm")
+triton = backend_fixture("TritonHelm", "TritonHelm2")
 
 
 @pytest.mark.parametrize("jax_layout", [False, True])
@@ -104,7 +106,7 @@ def test_half_precision_is_rounded_alike_and_its_small_steps_add_up(backend, dty
     grads, moved = [[tensor.abs() for tensor in backend.tensors([(24, 40), (1001,)], 1, dtype)]] * 3, []
     for kind, start in [
         (backend, first),
-        (Backend("TorchHelm"), first),
+        (Backend("TorchHelm" + "2" * (backend.rule is HELM2)), first),
         (backend, tree_map(torch.Tensor.float, first)),
     ]:
         params, optimizer = kind.optimizer([tensor.to(kind.device) for tensor in start])
@@ -114,7 +116,7 @@ def test_half_precision_is_rounded_alike_and_its_small_steps_add_up(backend, dty
         moved.append(torch.cat([1 - param.detach().cpu().float().flatten() for param in params]))
     assert (moved[0] != moved[1]).float().mean() < 0.01
     assert moved[2].abs().mean() < torch.finfo(dtype).eps / 2
-    assert abs(moved[0].mean() / moved[2].mean() - 1) < 0.1
+    assert abs(moved[0] @ moved[2] / (moved[2] @ moved[2]) - 1) < 0.1
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf, 1e20])
@@ -152,7 +154,9 @@ def test_each_group_has_its_own_lr_and_decay(backend):
         {"params": params[:1], "lr": torch.tensor(0.5, device=backend.device)},
         {"params": params[1:], "weight_decay": 1e-3},
     ]
-    optimizer = torchlopt.LearnedOptimizer(groups, (HELM, random_theta(HELM)), 20, fused=backend.name != "TorchHelm")
+    optimizer = torchlopt.LearnedOptimizer(
+        groups, (backend.rule, random_theta(backend.rule)), 20, fused=backend.is_fused
+    )
     backend.steps(params, optimizer, [grads])
     torch.testing.assert_close(params, [(first[0] + plain[0]) / 2, plain[1] - 1e-3 * first[1]], rtol=0, atol=1e-6)
 
@@ -171,8 +175,12 @@ def test_particles_step_in_the_same_launches(triton):
     def particles(make):
         return tree_stack([tree_stack([make(2 * i + j) for j in range(2)]) for i in range(2)])
 
-    shapes, rule, results = [(5,), (8,), (3, 70), (8, 8)], ParticleRule(HELM, replay=False), []
-    thetas = particles(lambda i: tree_map(lambda value: value.to(triton.device), random_theta(HELM, i)))
+    shapes, rule, results = (
+        [(5,), (8,), (3, 70), (8, 8), (130, 4), (2, 32, 33)],
+        ParticleRule(triton.rule, replay=False),
+        [],
+    )
+    thetas = particles(lambda i: tree_map(lambda value: value.to(triton.device), random_theta(triton.rule, i)))
     params = particles(lambda i: triton.tensors(shapes, i))
     state = rule.init(thetas, params, torch.tensor([[9, 30], [50, 70]], device=triton.device))
     state["count"] = torch.tensor([[0, 5], [8, 3]], device=triton.device)
@@ -186,10 +194,8 @@ def test_particles_step_in_the_same_launches(triton):
 
 
 def test_the_first_use_checks_the_triton_kernel_and_refuses_one_that_differs(triton, monkeypatch):
-    from torchlopt.learned.rules.helm.cuda import kernel
-
-    device = torch.device(triton.device)
-    assert dispatch.triton_works.__wrapped__(HELM, device)
+    device, kernel = torch.device(triton.device), inspect.getmodule(triton.rule._kernel("triton"))
+    assert dispatch.triton_works.__wrapped__(triton.rule, device)
     monkeypatch.setattr(kernel, "STRETCHES", (1.0,) * 6)
     with pytest.warns(RuntimeWarning, match="plain torch code runs"):
-        assert not dispatch.triton_works.__wrapped__(HELM, device)
+        assert not dispatch.triton_works.__wrapped__(triton.rule, device)

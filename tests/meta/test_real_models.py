@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import torchlopt
-from tests.helpers import assert_same, randn, seeded
+from tests.helpers import HELM2, assert_same, randn, random_theta, seeded
 from tests.meta.problems import Operations, estimates, lopt_step, regression
 from torchlopt import learned, meta, tasks
 from torchlopt._tree import tree_index, tree_leaves
+from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.meta.unroll.attention import FusedAttention
 
 pytestmark = pytest.mark.filterwarnings("error:Cannot replay", "error:vmap cannot")
@@ -213,3 +214,25 @@ def test_states_that_hold_each_particles_frozen_weights_go_on(tmp_path):
     assert_same(tree_index(loaded[1][0].partners["params"], 0), tree_index(state[1][0].partners["params"], 0))
     for start in (loaded, state):
         torch.testing.assert_close(new.update(start, seeded())[0][0], old.update(state, seeded())[0][0])
+
+
+@pytest.mark.parametrize(("known_at", "given", "told_at"), [(0.0, 12, None), (0.75, None, 9), (1.0, None, None)])
+def test_an_episode_of_helm2_is_a_run_of_helm_on_the_module(known_at, given, told_at):
+    def network():
+        return nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 9))
+
+    x, theta = torch.randint(6, (11, 1, 8), generator=seeded()), random_theta(HELM2)
+    task = tasks.ModuleTask(network, nn.functional.cross_entropy, (x.flatten(), x.flatten() + 1), 8)
+    step = lopt_step(task, HELM2, 12, 1, length_known_at=known_at)
+    state, model = step.init_step_state(theta, None, seeded()), network()
+    model.load_state_dict({name: param[0] for name, param in state["params"].items()})
+    optimizer = Helm(model, given, weights=(HELM2, theta))
+    for count, batch in enumerate(x):
+        state, _ = step.unroll_step(theta, state, seeded(), (batch, batch + 1), None)
+        if count == told_at:
+            optimizer.finish_in(12 - count)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(batch[0]), batch[0] + 1).backward()
+        optimizer.step()
+    found = {name: param[0] for name, param in state["params"].items()}
+    torch.testing.assert_close(found, dict(model.named_parameters()), rtol=0, atol=1e-3)

@@ -1,11 +1,12 @@
 """From `meta-train`'s config to a learner."""
 
+import copy
 from collections import Counter
 from typing import Any
 
 import hydra
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from torchlopt import meta
 from torchlopt._checks import check_count
@@ -22,6 +23,7 @@ _LATER_KEYS: dict[str, Any] = {
     "autocast": None,
     "step_factor": None,
     "step_factor_range": (0.1, 10.0),
+    "length_known_at": 0.0,
 }
 
 
@@ -33,7 +35,7 @@ def identity_of(config: DictConfig) -> dict[str, Any]:
     # As `threads` does, `compile` changes only the rounding. What is off is left out, as older checkpoints have it.
     episodes = values["episodes"]
     for key in _LATER_KEYS:
-        if key == "compile" or episodes.get(key.removesuffix("_range")) is None:
+        if key == "compile" or not episodes.get(key.removesuffix("_range")):
             episodes.pop(key, None)
     for section in filter(None, values["tasks"].values()):
         for task in section.values():
@@ -43,7 +45,7 @@ def identity_of(config: DictConfig) -> dict[str, Any]:
 
 def build_families(config: DictConfig, section: str) -> dict[str, TaskFamily]:
     """The tasks under `tasks.train` or `tasks.held_out`."""
-    if unknown := [key for key in config.tasks if key not in ("train", "held_out")]:
+    if unknown := [key for key in config.tasks if key not in ("train", "held_out", "episodes")]:
         raise ValueError(f"tasks has the key {unknown[0]!r}. Put tasks under tasks.train or tasks.held_out.")
     built = {str(name): build_task(task, config.seed) for name, task in (config.tasks.get(section) or {}).items()}
     return {name: task if isinstance(task, TaskFamily) else single_task_to_family(task) for name, task in built.items()}
@@ -56,10 +58,12 @@ def build_learner(
     check_count("repeats", config.repeats)
     if not families:
         raise ValueError("tasks.train is empty. Put at least one named task under it.")
+    if unknown := set(map(str, config.tasks.get("episodes") or ())) - families.keys():
+        raise ValueError(f"tasks.episodes names {min(unknown)!r}, which is not under tasks.train. Correct the name.")
     counts = Counter(family.name for family in families.values())
     # Metrics of one name are merged, so tasks that share theirs go by their keys.
     estimators = [
-        _estimator(config, rule, family, key if counts[family.name] > 1 else None)
+        _estimator(config, _episodes_of(config, key), rule, family, key if counts[family.name] > 1 else None)
         for key, family in families.items()
         for _ in range(config.repeats)
     ]
@@ -77,8 +81,20 @@ def build_learner(
     )
 
 
-def _estimator(config: DictConfig, rule: Rule, family: TaskFamily, name: str | None) -> meta.GradientEstimator:
-    episodes = config.episodes
+def _episodes_of(config: DictConfig, task: str) -> DictConfig:
+    """The run's, under any that `tasks.episodes` gives this task."""
+    own = {str(name): each for name, each in (config.tasks.get("episodes") or {}).items()}.get(task) or {}
+    if unknown := set(own) - {*config.episodes, *_LATER_KEYS}:
+        raise ValueError(f"tasks.episodes.{task} has the key {min(unknown)!r}. Use those of episodes.")
+    episodes = copy.deepcopy(config.episodes)
+    with open_dict(episodes):
+        episodes.update(own)
+    return episodes
+
+
+def _estimator(
+    config: DictConfig, episodes: DictConfig, rule: Rule, family: TaskFamily, name: str | None
+) -> meta.GradientEstimator:
     if episodes.reparam is not None:
         family = ReparamWeightsFamily(family, episodes.reparam, tuple(episodes.reparam_range))
     options = {key: episodes.get(key, default) for key, default in _LATER_KEYS.items()}

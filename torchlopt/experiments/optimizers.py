@@ -13,6 +13,7 @@ from torch import nn
 from torchlopt._distributed import is_sharded
 from torchlopt.experiments.extras import missing_package, needs_extra
 from torchlopt.experiments.launch import without
+from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.tasks import ModuleTask
 from torchlopt.tasks.models.losses import DECLARATIONS
 
@@ -20,7 +21,7 @@ _WARMUP_SHARE = 0.05
 
 
 def build_optimizer(config: DictConfig, task: ModuleTask, module: nn.Module) -> torch.optim.Optimizer:
-    """A `_target_` whose first argument is `model` gets the module, and one that has `loss` is told the task's."""
+    """`Helm`, and what has `model` as its first argument, gets the module. What has `loss` is told the task's."""
     settings = without(config, "schedule", "tune")
     if package := missing_package(settings["_target_"]):
         raise ImportError(needs_extra(settings["_target_"], package))
@@ -39,7 +40,8 @@ def build_optimizer(config: DictConfig, task: ModuleTask, module: nn.Module) -> 
         if not declared and task.loss_fn is not None:
             raise ValueError(f"{config._target_} must be told the task's loss. Add +optimizer.loss=mse, or the like.")
     trainable = [param for param in module.parameters() if param.requires_grad]
-    return make(module if names[:1] == ["model"] else trainable, **declared)
+    is_helm = isinstance(make.func, type) and issubclass(make.func, Helm)
+    return make(module if names[:1] == ["model"] or is_helm else trainable, **declared)
 
 
 def build_schedule(config: DictConfig, steps: int) -> Callable[[int], float] | None:

@@ -26,6 +26,7 @@ from torchlopt.experiments.optimizers import build_optimizer, build_schedule
 from torchlopt.experiments.ranks import check_same_on_all_ranks, process_group
 from torchlopt.experiments.results import Result, environment
 from torchlopt.experiments.validation import Validator
+from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.tasks import ModuleTask
 
 CURVE_POINTS = 25
@@ -71,7 +72,7 @@ class _Run:
         model = task.make_module(stream(config.seed, "module")).to(device)
         task.check_fit(model)
         module = parallel.distribute(model, config.parallel)
-        optimizer = build_optimizer(config.optimizer, task, module)
+        optimizer = self._optimizer = build_optimizer(config.optimizer, task, module)
         if config.compile:
             model.compile()
         options = {"autocast": config.autocast and torch.bfloat16, "accumulate": config.accumulate}
@@ -124,6 +125,7 @@ class _Run:
                     result.curve.append([stop, self._seconds, statistics.fmean(losses[marked:])])
                 if stop in logs:
                     self._log("train/loss", mean := statistics.fmean(losses[logged:]))
+                    self._log_choices()
                     bar.set_postfix(loss=f"{mean:.4f}", refresh=False)
                     bar.update(stop - logged)
                     logged = stop
@@ -149,6 +151,12 @@ class _Run:
     def _log(self, tag: str, value: float) -> None:
         if self.writer is not None:
             self.writer.add_scalar(tag, value, len(self.losses))
+
+    def _log_choices(self) -> None:
+        if self.writer is not None and isinstance(self._optimizer, Helm):
+            for name, choices in self._optimizer.stats.items():
+                for choice, value in choices.items():
+                    self._log(f"{choice}/{name}", value)
 
     def _save(self) -> None:
         state: dict[str, Any] = {"training": self._training.state_dict(), "faults": self._validator.faults}

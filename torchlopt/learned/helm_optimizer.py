@@ -65,14 +65,15 @@ class Helm(LearnedOptimizer):
         super().__init__(groups, weights, num_steps, lr=lr, weight_decay=weight_decay, fused=fused)
         if not isinstance(self._rule, Helm2):
             raise ValueError(f"These weights are for the rule {rule_name(self._rule)}. Give them to LearnedOptimizer.")
-        self._length = {"num_steps": num_steps}
+        # What the user has said, or else a trainer. Lightning's proxy would lose an assignment, so it is a dict.
+        self._length: dict[str, int | None] = {"own": num_steps, "trainers": None}
 
     @torch.no_grad()
     def finish_in(self, steps: int) -> None:
         """Plan to end `steps` steps from now. It can be called again, also after the end, to go on."""
         check_count("steps", steps)
         if not (shared := self._shared_state()):
-            self._length["num_steps"] = steps
+            self._length["own"] = steps
             return
         _cuda_graph.refuse_capture(shared["count"].device, "finish_in would be replayed", "Call it between replays.")
         _replan_(shared, steps)
@@ -99,6 +100,16 @@ class Helm(LearnedOptimizer):
             if own["age"]
         }
 
+    @torch.no_grad()
+    def _follow_trainer(self, total: int, done: int) -> None:
+        """A trainer will go from step `done` to `total`. A resumed run keeps its plan if that was for `total`."""
+        if self._length["own"] is not None or done >= total:
+            return
+        self._length["trainers"] = total
+        if (shared := self._shared_state()) and not (done and shared["model/num_steps"] == total):
+            self.finish_in(total - done)
+            shared["model/num_steps"].fill_(total)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_length": self._length}
 
@@ -108,7 +119,7 @@ class Helm(LearnedOptimizer):
         super()._check_group(group | {"weight_decay": decay or 0})
 
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
-        return super()._init_keywords(members) | self._length
+        return super()._init_keywords(members) | {"num_steps": self._length["own"] or self._length["trainers"]}
 
     def _takes(self, grad: Tensor) -> bool:
         return super()._takes(grad) or (grad.is_sparse and grad.dtype in WORKING_DTYPES)
@@ -140,7 +151,7 @@ class Helm(LearnedOptimizer):
         super()._run(plan, grads, loss)
 
     def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
-        restored, wanted = super()._restore(saved, members), self._length["num_steps"]
+        restored, wanted = super()._restore(saved, members), self._length["own"]
         if wanted is not None and wanted != restored.shared["model/num_steps"]:
             _replan_(restored.shared, wanted - restored.shared["count"])
             restored.shared["model/num_steps"].fill_(wanted)

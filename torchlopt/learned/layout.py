@@ -73,6 +73,15 @@ def marked_groups(model: nn.Module, more: Collection[str] = ()) -> list[dict[str
     ]
 
 
+def marked_names(model: nn.Module, among: Collection[str]) -> dict[str, list[str]]:
+    """All the marks of `marked_groups`, as a rule's `init` takes them."""
+    marks: dict[str, list[str]] = {}
+    for group in marked_groups(model, ("output", "stack")):
+        names = [name for name, _ in group.pop("params") if name in among]
+        marks |= {mark: marks.get(mark, []) + names for mark in group}
+    return marks
+
+
 def stacks_of(model: nn.Module) -> set[Tensor]:
     """Parameters of three axes that are no convolution's kernel."""
     kernels = {param for module in model.modules() if hasattr(module, "kernel_size") for param in module.parameters()}

@@ -35,6 +35,8 @@ class Rule(ABC):
     needs_num_steps: ClassVar[bool] = False
     # If its step size falls to almost 0 at a planned end, the entry of the model's state that holds it.
     _last_step: ClassVar[str | None] = None
+    # Meta-training tells it which tensors are tables, output layers and stacks.
+    _reads_marks: ClassVar[bool] = False
     # Its first state shares no memory with the parameters. With the second, it is made from their shapes alone.
     _starts_in_new_memory: ClassVar[bool] = False
     _starts_from_shapes: ClassVar[bool] = False

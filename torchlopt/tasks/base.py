@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 
 from torchlopt._tree import Tree
 from torchlopt.tasks.data.batches import Datasets
@@ -60,6 +60,10 @@ class Task(_Named):
     def _init_episode(self, key: Generator) -> tuple[Tree, Tree]:
         """`init_with_state`, less any state that all episodes share and the losses can do without."""
         return self.init_with_state(key)
+
+    def _example_module(self) -> nn.Module | None:
+        """One whose parameters have the names and the roles of the task's."""
+        return None
 
     def _missing(self, signature: str) -> TypeError:
         return TypeError(f"{type(self).__name__} does not define {signature}. Add that method.")

@@ -132,6 +132,9 @@ class ModuleTask(Task):
         params, state = _split(copy_sharing(module, shared.values()).train())
         return params, {name: value for name, value in state.items() if name not in shared}
 
+    def _example_module(self) -> nn.Module:
+        return self._template
+
     def loss(self, params: Tree, key: Generator, data: Any) -> Tensor:
         """The loss with the buffers at their first values."""
         device = tree_leaves(params)[0].device

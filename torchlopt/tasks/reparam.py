@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 
 from torchlopt._checks import check_positive
 from torchlopt._random import draw_seed, stream
@@ -47,6 +47,9 @@ class ReparamWeights(Task):
         if type(self).init_with_state is not ReparamWeights.init_with_state:
             return self.init_with_state(key)
         return self._rescaled(*self._task._init_episode(key))
+
+    def _example_module(self) -> nn.Module | None:
+        return self._task._example_module()
 
     def _rescaled(self, params: Tree, state: Tree) -> tuple[Tree, Tree]:
         scales = tree_map(lambda p, c: torch.as_tensor(c, dtype=p.dtype, device=p.device), params, self._scales(params))

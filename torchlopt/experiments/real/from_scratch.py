@@ -80,7 +80,7 @@ def word_vectors(data: Corpus, width: int = 32, vocabulary: int = 16384, batch_s
     """Skip-gram (Mikolov et al. 2013): two tables pick the token two places on among 16 candidates."""
     texts = shuffled(data.texts)
     tokens = rows_of(texts, learn_subwords(texts, vocabulary), 3)[:_MOST_ROWS]
-    return _lookup_task(
+    return lookup_task(
         {"subject": tokens[:, 0]}, tokens[:, 2], (vocabulary, width, 0), batch_size, f"{data.name}_words"
     )
 
@@ -93,12 +93,12 @@ def knowledge_graph(data: Corpus, width: int = 16, least_links: int = 4, batch_s
     links = links[(links[:, ::2].flatten().bincount()[links[:, ::2]] >= least_links).all(1)][:_MOST_ROWS]
     used, ends = links[:, ::2].unique(return_inverse=True)
     sizes = len(used), width, int(links[:, 1].max()) + 1
-    return _lookup_task(
+    return lookup_task(
         {"subject": ends[:, 0], "relation": links[:, 1]}, ends[:, 1], sizes, batch_size, f"{data.name}_links"
     )
 
 
-def _lookup_task(
+def lookup_task(
     columns: dict[str, Tensor], answers: Tensor, sizes: tuple[int, ...], batch_size: int, name: str
 ) -> ModuleTask:
     """The wrong candidates are other rows' answers, so that being frequent is no clue."""

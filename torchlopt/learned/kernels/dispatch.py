@@ -83,8 +83,11 @@ def _check_against_plain_code(rule: Any, device: torch.device) -> None:
 
     def draw() -> list[Tensor]:
         # Aligned and odd tensors run different programs.
-        shapes = (37, 70), (80, 96), (5, 4, 3, 2), (9,), (32,)
-        return [torch.randn(shape, generator=key, dtype=torch.float32, device="cpu") for shape in shapes]
+        shapes = (37, 70), (80, 96), (5, 4, 3, 2), (9,), (32,), (136, 8), (136, 8)
+        tensors = [torch.randn(shape, generator=key, dtype=torch.float32, device="cpu") for shape in shapes]
+        # So do a tall matrix and a lookup table.
+        tensors[-1][40:] = 0
+        return tensors
 
     # The truth is computed on the CPU in float64, where TF32 cannot blur it.
     params = draw()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchlopt._cuda_graph import to_device
 from torchlopt._random import copy_of, stream
 from torchlopt._tree import Tree, tree_flatten, tree_leaves, tree_map, tree_stack
+from torchlopt.learned.layout import marked_names
 from torchlopt.meta.records import OuterState
 from torchlopt.meta.unroll.particles import ParticleRule
 from torchlopt.meta.unroll.schedules import TruncationSchedule, TruncationState, overrides_next_state
@@ -47,6 +48,7 @@ class Start(NamedTuple):
 
     tensors: Tree
     length: int
+    marks: dict[str, list[str]]
 
 
 class Episodes(NamedTuple):
@@ -70,7 +72,9 @@ class Episodes(NamedTuple):
         tensors = {"params": params, "model_state": () if model_state is None else model_state, "task_param": cfg}
         if self.step_factors is not None:
             tensors["step_factors"] = self.step_factors.draw(len(tree_leaves(params)), seed, "step factors", slot)
-        return Start(tensors, self._length_of(self.schedule.init(key, self.outer_state)) if length is None else length)
+        length = self._length_of(self.schedule.init(key, self.outer_state)) if length is None else length
+        module = task._example_module() if self.rule.rule._reads_marks else None
+        return Start(tensors, length, {} if module is None else marked_names(module, params))
 
     def draw_next(self, slots: Sequence[int], seed: int, state: Tree, lengths: Tensor) -> list[Start]:
         """The episodes that follow in `slots`. A schedule with its own `next_state` has set their `lengths`."""
@@ -83,7 +87,8 @@ class Episodes(NamedTuple):
         state = tree_map(lambda leaf: to_device(leaf.detach(), device), tree_stack([start.tensors for start in starts]))
         state |= {"inner_step": torch.zeros_like(lengths), "length": lengths, "is_done": lengths < 0}
         state = repeated(state, len(tree_leaves(thetas)[0]))
-        return state | {"opt_state": self.rule.init(thetas, state["params"], to_device(state["length"], device))}
+        num_steps = to_device(state["length"], device)
+        return state | {"opt_state": self.rule.init(thetas, state["params"], num_steps, starts[0].marks)}
 
     def ends(self, lengths: Tensor, steps: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         """The schedule's `next_state` in every slot. The default one needs no call: a reset draws the new length."""

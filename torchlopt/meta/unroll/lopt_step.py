@@ -54,6 +54,8 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         step_factor: Multiply the rule's step by a factor that it is not told, drawn anew for each episode: one for
             the model ("global") or for each tensor ("tensor"). The state then has `step_factors` too.
         step_factor_range: The factor is log-uniform between these.
+        length_known_at: The share of each episode that passes before the rule learns where it ends, as from
+            `Helm.finish_in`. At 1 it never does. Only the rule "helm2" takes more than 0.
     """
 
     # Defaults for objects that were pickled without them.
@@ -78,6 +80,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         autocast: torch.dtype | None = None,
         step_factor: str | None = None,
         step_factor_range: tuple[float, float] = (0.1, 10.0),
+        length_known_at: float = 0.0,
     ) -> None:
         if not isinstance(task_family, TaskFamily):
             raise TypeError(
@@ -96,7 +99,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         self._meta_loss_split, self._outer_data_split = meta_loss_split, outer_data_split
         self._offset, self._task_name = random_initial_iteration_offset, task_name or task_family.name
         self._tasks = BatchedTask(task_family, meta_loss_with_aux_key, replay, autocast)
-        self._rule = ParticleRule(learned_opt, replay)
+        self._rule = ParticleRule(learned_opt, replay, length_known_at)
         for split in {meta_loss_split, outer_data_split} - {None, "same_data"}:
             if task_family.datasets is not None:
                 task_family.datasets.split(str(split))

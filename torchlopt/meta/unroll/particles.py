@@ -3,7 +3,7 @@
 Weights, parameters, gradients and state all lead with the axes (partners, slots).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,15 +22,28 @@ from torchlopt.transform.base import apply_updates
 class ParticleRule:
     """A rule's functions under `vmap`. It outlives any one theta, and so keeps their recordings."""
 
-    def __init__(self, rule: Rule, replay: bool) -> None:
-        self.rule, self._replay = rule, replay
+    # For objects that were pickled without it.
+    _length_known_at = 0.0
+
+    def __init__(self, rule: Rule, replay: bool, length_known_at: float = 0.0) -> None:
+        if not 0 <= length_known_at <= 1:
+            raise ValueError(f"length_known_at is a share of the episode, from 0 to 1, got {length_known_at!r}.")
+        if length_known_at and not hasattr(rule, "_told_late"):
+            raise ValueError(
+                f"The rule {rule_name(rule)} cannot learn of a run's end late. Leave length_known_at at 0."
+            )
+        self.rule, self._replay, self._length_known_at = rule, replay, length_known_at
         self._recordings: dict[str, Replayed] = {}
 
-    def init(self, thetas: Tree, params: Tree, num_steps: Tensor) -> Tree:
+    def init(self, thetas: Tree, params: Tree, num_steps: Tensor, marks: Mapping[str, Any] | None = None) -> Tree:
         """Each particle's first state, for its own horizon."""
+        rule: Any = self.rule
 
         def init(theta: Tree, params: Tree, num_steps: Tensor) -> Tree:
-            return self.rule.opt_fn(theta).init(params, num_steps=num_steps)
+            state = rule.opt_fn(theta).init(params, num_steps=num_steps, **marks or {})
+            if self._length_known_at:
+                state["model"] = rule._told_late(theta, (self._length_known_at * num_steps).long(), num_steps)
+            return state
 
         return torch.func.vmap(torch.func.vmap(init))(thetas, params, num_steps)
 

@@ -7,8 +7,8 @@ namespace helm2 {
 
 using helm::bounded, helm::sigmoid, helm::toward;
 
-constexpr int kInputs = 23, kPooled = 6, kOutputs = 7;
-constexpr float kLeastSize = 1e-35f, kMostGain = 4;
+constexpr int kInputs = 24, kPooled = 6, kOutputs = 7;
+constexpr float kLeastSize = 1e-35f;
 
 struct Signals {
   float first_square, correlation, irregularity, is_output, is_table, weight_decay, age, grad_size, slow_log;
@@ -41,6 +41,8 @@ inline float level_of(const Call& call, Index particle) {
   return count < end ? call.slope[particle] * (end - count) : peak(end) / end;
 }
 
+inline float compressed(float pull) { return 1.5f * pull / std::sqrt(std::abs(pull) + 0.03f); }
+
 inline void observe(Steered& tensor) {
   Signals& signals = *tensor.signals;
   const Means& means = tensor.means;
@@ -58,8 +60,8 @@ inline void observe(Steered& tensor) {
   signals.run_pull = toward(signals.run_pull, pull, 2 / (steps + 1));
   signals.agreement = toward(signals.agreement, agreement, std::max(1 / steps, 0.1f));
   const float pooled[kPooled] = {
-      signals.pull,
-      signals.run_pull,
+      compressed(signals.pull),
+      compressed(signals.run_pull),
       3 * signals.agreement,
       signals.is_table > 0 ? 0 : bounded(0.5f * std::log(10 * means.momentum_square + 1e-3f), 1.5f),
       bounded(2 * (log_size - signals.slow_log), 1.5f),
@@ -84,6 +86,7 @@ inline void decide(Steered& tensor, const Model& model) {
   const float first_scale = 0.5f * std::log(signals.first_square * size + 0.1f), stature = bounded(first_scale + 0.4f, 2);
   const float trained = model.trained * (is_vector ? 1 : sigmoid(2 * signals.irregularity - 10));
   const float rest[kInputs - 2 * kPooled] = {
+      trained * model.pooled[0],
       trained,
       float(is_vector),
       signals.is_table,
@@ -104,14 +107,14 @@ inline void decide(Steered& tensor, const Model& model) {
   const float relative = -5.7f - 0.5f * width + 0.5f * std::log(signals.first_square + 1e-12f);
   const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained);
   Controls& controls = tensor.controls;
-  signals.gain = std::clamp(signals.gain + out[0] * 2 / (age + 6), -kMostGain, kMostGain);
-  signals.step = controls.step = std::exp(guess + signals.gain + out[1]) * model.level * std::min((age + 1) / model.warmup, 1.0f);
-  controls.momentum_rate = is_table ? 1 : sigmoid(out[2] - 2);
+  signals.gain = toward(signals.gain, 1.5f * out[0], 2 / (age + 6));
+  signals.step = controls.step = std::exp(guess + signals.gain + 0.5f * out[1]) * model.level * std::min((age + 1) / model.warmup, 1.0f);
+  controls.momentum_rate = is_table ? 1 : sigmoid(1.5f * out[2] - 2);
   signals.momentum = 1 - controls.momentum_rate;
   controls.lookahead = sigmoid(2 * out[3] - 3);
   signals.decay = controls.decay = signals.weight_decay < 0 ? 0.03f * std::exp(std::min(2 * out[4], 4.0f)) : signals.weight_decay;
   controls.idle_decay = std::max(signals.weight_decay, 0.0f);
-  controls.moments_rate = sigmoid(out[5] - 3);
+  controls.moments_rate = sigmoid(2 * out[5] - 3);
   controls.damping = 0.003f * std::exp(2 * out[6]);
 }
 

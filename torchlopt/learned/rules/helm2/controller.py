@@ -1,8 +1,8 @@
 """From a few numbers about each tensor to its step size, momentum, decay and damping.
 
-The step is a guess from the tensor's kind, shape and first values, times a gain that follows the gradient's pull.
-With output weights of zero, the hand-made rule remains. All tensors here have one entry for each tensor of the
-model. csrc/helm2_controller.h is the same in C++.
+The step is a guess from the tensor's kind, shape and first values, times a gain that the network moves by what
+it observes, above all by the gradient's pull. With output weights of zero, the guess remains. All tensors here have
+one entry for each tensor of the model. csrc/helm2_controller.h and cuda/controller.py are the same in C++ and Triton.
 """
 
 from typing import NamedTuple
@@ -14,10 +14,11 @@ from torchlopt.learned.rule import Theta
 from torchlopt.learned.rules.helm.controller import bounded, network
 from torchlopt.learned.rules.helm2 import schedule
 
-INPUTS, OUTPUTS = 23, 7
+INPUTS, OUTPUTS = 24, 7
 # The least mean size of a gradient that is still followed.
 LEAST_SIZE = 1e-35
-_MOST_GAIN = 4.0
+# A step is refused if the sizes of one gradient add up to this.
+MOST_SUM = 2.0**64
 
 
 class Signals(NamedTuple):
@@ -107,8 +108,8 @@ def steer(
     stature, trained = bounded(first_scale + 0.4, 2), _trained(signals, is_vector)
     level = schedule.level(plan, count)
     pooled = [
-        signals.pull,
-        signals.run_pull,
+        _compressed(signals.pull),
+        _compressed(signals.run_pull),
         3 * signals.agreement,
         torch.where(is_table, 0, bounded(0.5 * (10 * means.momentum_square + 1e-3).log(), 1.5)),
         bounded(2 * ((signals.grad_size + LEAST_SIZE).log() - signals.slow_log), 1.5),
@@ -116,9 +117,11 @@ def steer(
     ]
     # A model has many small vectors, whose signals are mostly noise.
     shares = torch.where(is_vector, 0.1, 1) / torch.where(is_vector, 0.1, 1).to(size.dtype).sum()
+    pooled_means = [(each * shares).sum() for each in pooled]
     inputs = [
         *pooled,
-        *((each * shares).sum() for each in pooled),
+        *pooled_means,
+        trained * pooled_means[0],
         trained,
         shapes.is_vector,
         signals.is_table,
@@ -132,11 +135,11 @@ def steer(
         bounded((level / schedule.open_level(count.to(level.dtype))).log(), 2),
     ]
     outputs = network(theta, torch.stack(torch.broadcast_tensors(*inputs), 1))
-    nudge, step, momentum, lookahead, decay, moments, damping = outputs.unbind(1)
-    gain = (signals.gain + nudge * 2 / (age + 6)).clamp(-_MOST_GAIN, _MOST_GAIN)
+    aim, step, momentum, lookahead, decay, moments, damping = outputs.unbind(1)
+    gain = torch.lerp(signals.gain, 1.5 * aim, 2 / (age + 6))
     guess = _log_guess(signals, is_vector, is_by_row, size, stature, trained)
-    step = (guess + gain + step).exp() * level * ((age + 1) / plan.warmup).clamp_max(1)
-    momentum_rate = torch.where(is_table, 1, torch.sigmoid(momentum - 2))
+    step = (guess + gain + 0.5 * step).exp() * level * ((age + 1) / plan.warmup).clamp_max(1)
+    momentum_rate = torch.where(is_table, 1, torch.sigmoid(1.5 * momentum - 2))
     decay = torch.where(signals.weight_decay < 0, 0.03 * (2 * decay).clamp_max(4).exp(), signals.weight_decay)
     return signals._replace(gain=gain, step=step, momentum=1 - momentum_rate, decay=decay), Controls(
         scale,
@@ -145,7 +148,7 @@ def steer(
         torch.sigmoid(2 * lookahead - 3),
         decay,
         signals.weight_decay.clamp_min(0),
-        torch.sigmoid(moments - 3),
+        torch.sigmoid(2 * moments - 3),
         0.003 * (2 * damping).exp(),
     )
 
@@ -175,6 +178,11 @@ def _observed(old: Signals, means: Means, shapes: Shapes) -> tuple[Signals, Tens
         run_pull=torch.lerp(old.run_pull, pull, slow),
         agreement=torch.lerp(old.agreement, agreement, (1 / age.clamp_min(1)).clamp_min(0.1)),
     ), scale
+
+
+def _compressed(pull: Tensor) -> Tensor:
+    """A noisy gradient's pull is small, and its sign still tells much."""
+    return 1.5 * pull * (pull.abs() + 0.03).rsqrt()
 
 
 def _trained(signals: Signals, is_vector: Tensor) -> Tensor:

@@ -16,6 +16,12 @@ _ENTRIES = "signals", "trace", "momentum", "row_squares", "left", "right"
 _SCHEDULE = {"begin": torch.int64, "end": torch.int64, "slope": torch.float32, "warmup": torch.float32}
 
 
+def schedule_entries(binding: Binding) -> list[Tensor]:
+    """What compiled kernels read of the schedule."""
+    entries = (own_entry(binding.model, name, binding.device, dtype) for name, dtype in _SCHEDULE.items())
+    return [checked_horizon(entry, own_count(binding)) for entry in entries]
+
+
 class CPUHelm2(OneCall):
     """It serves whole tensors."""
 
@@ -35,8 +41,7 @@ class CPUHelm2(OneCall):
         _LISTED.pack_into(self._records, number * (_TENSOR.size + _LISTED.size) + _TENSOR.size, *fields)
 
     def _model_entries(self, binding: Binding) -> list[Tensor]:
-        entries = (own_entry(binding.model, name, binding.device, dtype) for name, dtype in _SCHEDULE.items())
-        return [checked_horizon(entry, own_count(binding)) for entry in entries]
+        return schedule_entries(binding)
 
     def _record(self, param: Tensor, grad: Tensor, state: dict[str, Tensor], step_size: int) -> bytes:
         geometry = checked_geometry(param, state, self.binding.particle_axes)

@@ -23,7 +23,6 @@ from torchlopt.learned.rules.helm2.pieces import Piece, Pieces
 from torchlopt.learned.rules.helm2.schedule import Schedule
 from torchlopt.learned.rules.helm2.shards import own_shards
 
-_MOST_GRADIENT = 2.0**64
 _Steering = list[tuple[Signals, Controls]]
 
 
@@ -61,7 +60,7 @@ class TorchHelm2(Kernel):
             [self._measure(*each).to(self._sizes) for each in enumerate(zip(params, grads, strict=True))]
         )
         yield [sums]
-        finite, guard = (sums[:, 0] < _MOST_GRADIENT).all(), self.binding.guard
+        finite, guard = (sums[:, 0] < controller.MOST_SUM).all(), self.binding.guard
         taken = torch.as_tensor(torch.ones_like(finite) if guard is None else guard.allows(finite, loss))
         with full_precision_products(sums.device):
             before = torch.stack([shard.signals.to(sums) for shard in self._shards])

@@ -46,14 +46,15 @@ class Pieces:
         self._straddlers = [piece for piece in self.all if piece.in_block]
 
     def receive(self, params: list[Tensor], grads: list[Tensor]) -> None:
-        """Fill each straddling block with the rows of all who hold a part of it. Both are shaped as their shards."""
+        """Fill each straddling block with the rows of all who hold a part of it."""
         if not self._is_needed:
             return
         outgoing: list[list[Tensor]] = [[] for _ in range(self._ranks.size)]
         incoming: list[list[Tensor]] = [[] for _ in range(self._ranks.size)]
         for piece in self._straddlers:
             assert piece.in_block is not None
-            given = {"grad": grads[piece.tensor], "param": params[piece.tensor]}
+            shape = self._shards[piece.tensor].shape
+            given = {"grad": grads[piece.tensor].view(shape), "param": params[piece.tensor].view(shape)}
             for name, own, copy in self._pairs(piece, self._shards[piece.tensor].state | given):
                 copy.copy_(own)
                 for rank in piece.in_block.keys() - {self._ranks.rank} if name not in _UNSENT else ():

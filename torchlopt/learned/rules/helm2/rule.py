@@ -17,7 +17,7 @@ from torchlopt.learned.rules.helm2.controller import INPUTS, OUTPUTS, Controls, 
 from torchlopt.learned.rules.helm2.cpu import CPUHelm2
 from torchlopt.learned.rules.helm2.geometry import BLOCK, Geometry, Kind, checked_geometry, geometry_of
 from torchlopt.learned.rules.helm2.in_place import TorchHelm2
-from torchlopt.learned.rules.helm2.schedule import Schedule, first_schedule
+from torchlopt.learned.rules.helm2.schedule import Schedule, finishing_in, first_schedule
 from torchlopt.learned.rules.helm2.start import start_of
 from torchlopt.learned.tensorwise import Leaf, Marks, Run, State, Stepped, TensorwiseRule
 
@@ -35,6 +35,7 @@ class Helm2(TensorwiseRule):
     name: ClassVar[str] = "helm2"
     _last_step: ClassVar[str | None] = "end"
     _starts_in_new_memory: ClassVar[bool] = True
+    _reads_marks: ClassVar[bool] = True
     _has_kernels: ClassVar[bool] = True
 
     hidden_size: int = 12
@@ -45,8 +46,12 @@ class Helm2(TensorwiseRule):
     def _weights(self) -> dict[str, Weight]:
         return network_weights(INPUTS, self.hidden_size, OUTPUTS)
 
-    def _kernel(self, backend: Backend) -> type[Kernel] | None:
-        return {"cpu": CPUHelm2, "torch": TorchHelm2}.get(backend)
+    def _kernel(self, backend: Backend) -> type[Kernel]:
+        if backend == "triton":
+            from torchlopt.learned.rules.helm2.cuda.kernel import TritonHelm2
+
+            return TritonHelm2
+        return CPUHelm2 if backend == "cpu" else TorchHelm2
 
     def _sharded_axis(self, name: str, state: State, shape: torch.Size, axis: int) -> int | None:
         return shards.sharded_axis(name, state, shape, axis)
@@ -56,6 +61,11 @@ class Helm2(TensorwiseRule):
 
     def _init_model(self, theta: Theta, num_steps: Any) -> State:
         return first_schedule(num_steps, theta["output/b"])._asdict()
+
+    def _told_late(self, theta: Theta, count: Tensor, num_steps: Tensor) -> State:
+        """The model's state for a run that learns of its end only after `count` steps."""
+        open_ended = first_schedule(torch.zeros_like(num_steps), theta["output/b"])
+        return finishing_in(open_ended, count, num_steps - count)._replace(warmup=open_ended.warmup)._asdict()
 
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         geometry = geometry_of(param.shape, marks)

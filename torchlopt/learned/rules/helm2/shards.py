@@ -4,6 +4,7 @@ A stack is shared out by matrices, with all their state. Any other tensor is sha
 is the same everywhere.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -49,10 +50,10 @@ def sharded_axis(name: str, state: State, shape: torch.Size, axis: int) -> int |
 
 def own_shards(binding: Binding) -> list[Shard]:
     """Check the state, and find this rank's part of it."""
-    ranks, shards = binding.shards or ALONE, []
+    ranks, leading, shards = binding.shards or ALONE, binding.particle_axes, []
     for param, state in zip(binding.params, binding.states, strict=True):
-        geometry = checked_geometry(param, state)
-        cuts = [cut // geometry.columns for cut in element_cuts(param.shape, ranks)]
+        geometry = checked_geometry(param, state, leading)
+        cuts = [cut // geometry.columns for cut in element_cuts(param.shape[leading:], ranks)]
         start, stop = cuts[ranks.rank : ranks.rank + 2]
         own = {name: own_entry(state, name, param.device, working_dtype(param)) for name in list(state)}
         if geometry.matrices > 1:
@@ -60,7 +61,7 @@ def own_shards(binding: Binding) -> list[Shard]:
         else:
             shape = 1, stop - start, geometry.columns
             own |= {name: own[name][..., start:stop, :] for name in _whole_entries(state)}
-        if own["trace"].shape[:2] != shape[:2] or local(param).numel() != (stop - start) * geometry.columns:
+        if own["trace"].shape[-3:-1] != shape[:2] or local(param).shape[leading:].numel() != math.prod(shape):
             refuse_split(param)
         signals = own.pop("signals")
         shards.append(Shard(geometry, cuts, shape, own, signals))

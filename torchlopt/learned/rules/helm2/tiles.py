@@ -14,7 +14,7 @@ from torchlopt.learned.rules.helm2.geometry import Geometry, Kind
 from torchlopt.learned.tensorwise import State
 
 # A row that is seldom seen takes up to this many times the step.
-_MOST_BOOST = 16
+MOST_BOOST = 16
 
 
 def sums_before(grad: Tensor, param: Tensor, state: State, geometry: Geometry) -> Tensor:
@@ -85,7 +85,7 @@ def _row_scales(grad: Tensor, state: State, geometry: Geometry, age: Tensor) -> 
     """The new `row_squares`, and for each entry the inverse root of its row's mean square over the steps."""
     squares = _row_means(grad.square(), geometry)
     weighted = state["row_squares"] + (age + 1) * squares
-    mean = torch.maximum(weighted * (2 / ((age + 1) * (age + 2))), squares / _MOST_BOOST**2)
+    mean = torch.maximum(weighted * (2 / ((age + 1) * (age + 2))), squares / MOST_BOOST**2)
     return weighted, _spread((mean + 1e-20).rsqrt(), grad, geometry)
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from torchlopt.learned.rules.helm import controller
 from torchlopt.learned.rules.helm.cuda import rows
+from torchlopt.learned.rules.helm.cuda.network import bounded, column_of, network, tanh, toward
 from torchlopt.learned.rules.helm.cuda.rows import SUMS_ROW
 
 TENSORS_AT_ONCE, STEERED_AT_ONCE = tl.constexpr(128), tl.constexpr(16)
@@ -13,23 +14,8 @@ TENSORS_AT_ONCE, STEERED_AT_ONCE = tl.constexpr(128), tl.constexpr(16)
 AGE, FIRST_SQUARE, GRAD_SQUARE, SLOW_LOG, AGREEMENT, RUN_AGREEMENT, COSINE = map(tl.constexpr, range(7))
 MOMENTUM_SQUARE, SLOPE, ALIGNMENT, SIGNAL_COUNT = map(tl.constexpr, range(7, 11))
 POOLED, PARAM_SQUARE, OBSERVED_ROW = map(tl.constexpr, (5, 15, 16))
-_INPUTS, _OUTPUTS, _TINY = map(tl.constexpr, (controller.INPUTS, controller.OUTPUTS, controller.TINY))
+_OUTPUTS, _TINY = map(tl.constexpr, (controller.OUTPUTS, controller.TINY))
 _REFRESH_EVERY = tl.constexpr(controller.REFRESH_EVERY)
-
-
-@triton.jit
-def _tanh(x):
-    return 1 - 2 / (tl.exp(2 * tl.minimum(x, 20.0)) + 1)
-
-
-@triton.jit
-def _bounded(x, bound):
-    return bound * _tanh(x / bound)
-
-
-@triton.jit
-def _toward(old, new, rate):
-    return old + rate * (new - old)
 
 
 @triton.jit
@@ -58,24 +44,22 @@ def observe(tensors, tensor_count, sums, horizons, observed, pooled_means, finit
         age, momentum_square = tl.load(old + AGE), tl.load(old + MOMENTUM_SQUARE)
         even = 1 / (age + 1)
         rate = tl.maximum(even, 0.1)
-        grad_square = _toward(tl.load(old + GRAD_SQUARE), grad_mean, rate)
+        grad_square = toward(tl.load(old + GRAD_SQUARE), grad_mean, rate)
         slope = tl.load(total + 3) / whole * tl.rsqrt(grad_square + _TINY)
-        agreement = _tanh(slope / (tl.abs(tl.load(old + SLOPE)) + 1e-6))
+        agreement = tanh(slope / (tl.abs(tl.load(old + SLOPE)) + 1e-6))
         cosine = tl.load(total + 2) / whole * tl.rsqrt(grad_mean + _TINY) * tl.rsqrt(momentum_square + 1e-12)
         first_square = tl.where(age == 0, param_square, tl.load(old + FIRST_SQUARE))
-        slow_log = _toward(
-            tl.load(old + SLOW_LOG), tl.log(grad_square + _TINY), tl.maximum(even, 10 / (num_steps + 10))
-        )
-        run_agreement = _toward(tl.load(old + RUN_AGREEMENT), agreement, even)
-        agreement = _toward(tl.load(old + AGREEMENT), agreement, rate)
-        cosine = _toward(tl.load(old + COSINE), cosine, rate)
+        slow_log = toward(tl.load(old + SLOW_LOG), tl.log(grad_square + _TINY), tl.maximum(even, 10 / (num_steps + 10)))
+        run_agreement = toward(tl.load(old + RUN_AGREEMENT), agreement, even)
+        agreement = toward(tl.load(old + AGREEMENT), agreement, rate)
+        cosine = toward(tl.load(old + COSINE), cosine, rate)
         size = tl.where(height == 1, columns, tl.sqrt(whole))
         pooled = (
-            _bounded(0.5 * tl.log(first_square * size + 0.1) + 0.4, 2.0),
+            bounded(0.5 * tl.log(first_square * size + 0.1) + 0.4, 2.0),
             3 * agreement,
             3 * run_agreement,
-            _bounded(0.5 * tl.log(10 * momentum_square + 1e-3), 1.5),
-            _bounded(tl.log(grad_square + _TINY) - slow_log, 1.5),
+            bounded(0.5 * tl.log(10 * momentum_square + 1e-3), 1.5),
+            bounded(tl.log(grad_square + _TINY) - slow_log, 1.5),
         )
         signals = (age, first_square, grad_square, slow_log, agreement, run_agreement, cosine)
         row = signals + (momentum_square, tl.load(old + SLOPE), tl.load(old + ALIGNMENT)) + pooled + (param_square,)
@@ -85,32 +69,6 @@ def observe(tensors, tensor_count, sums, horizons, observed, pooled_means, finit
             pooled_sums += tl.where(inputs == column, tl.sum(tl.where(exists, pooled[column], 0.0)), 0.0)
     tl.store(pooled_means + particle * 8 + inputs, pooled_sums / tensor_count)
     tl.store(finite + particle, tl.sum(failures) == 0)
-
-
-@triton.jit
-def _network(weights, inputs, hidden_size, HIDDEN: tl.constexpr):
-    """The outputs, (tensors, 8), of weights as `packed_weights` lays them out."""
-    units, outputs = tl.arange(0, HIDDEN)[None, :], tl.arange(0, 8)[None, :]
-    output_w = weights + (_INPUTS + 1) * hidden_size
-    skip_w = output_w + hidden_size * _OUTPUTS
-    hidden = tl.zeros((STEERED_AT_ONCE, HIDDEN), tl.float32)
-    hidden += tl.load(weights + _INPUTS * hidden_size + units, units < hidden_size, other=0.0)
-    out = tl.zeros((STEERED_AT_ONCE, 8), tl.float32)
-    out += tl.load(skip_w + _INPUTS * _OUTPUTS + outputs, outputs < _OUTPUTS, other=0.0)
-    for place in tl.static_range(_INPUTS):
-        value = inputs[place][:, None]
-        hidden += value * tl.load(weights + place * hidden_size + units, units < hidden_size, other=0.0)
-        out += value * tl.load(skip_w + place * _OUTPUTS + outputs, outputs < _OUTPUTS, other=0.0)
-    hidden = _tanh(hidden)
-    for place in tl.static_range(_OUTPUTS):
-        column = tl.load(output_w + units * _OUTPUTS + place, units < hidden_size, other=0.0)
-        out += tl.where(outputs == place, tl.sum(hidden * column, 1)[:, None], 0.0)
-    return _bounded(out, 3.0)
-
-
-@triton.jit
-def _column(matrix, place: tl.constexpr):
-    return tl.sum(tl.where(tl.arange(0, 8)[None, :] == place, matrix, 0.0), 1)
 
 
 @rows.program
@@ -136,26 +94,26 @@ def steer(
         2 * progress - 1,
         2 / (1 + 20 * progress),
         0.5 * tl.log(1.01 - progress) + 0.4,
-        _bounded(0.7 * tl.log(num_steps / 500), 2.0),
+        bounded(0.7 * tl.log(num_steps / 500), 2.0),
         20 / (10 + age),
         tl.where(is_vector, 1.0, -1.0),
-        _bounded(tl.log(size / 64), 1.5),
-        tl.where(is_vector, 0.0, _bounded(0.7 * tl.abs(tl.log(height / columns)), 2.0) - 1),
-        _bounded(0.5 * tl.log(tl.load(own + PARAM_SQUARE) * size + 0.1) - first_scale, 2.0),
+        bounded(tl.log(size / 64), 1.5),
+        tl.where(is_vector, 0.0, bounded(0.7 * tl.abs(tl.log(height / columns)), 2.0) - 1),
+        bounded(0.5 * tl.log(tl.load(own + PARAM_SQUARE) * size + 0.1) - first_scale, 2.0),
         3 * tl.load(own + COSINE),
         3 * tl.load(own + ALIGNMENT) - 2,
     )
-    out = _network(weights + particle * weight_count, inputs, hidden_size, HIDDEN)
+    out = network(weights + particle * weight_count, inputs, hidden_size, HIDDEN, _OUTPUTS)
     exponent = tl.where(is_vector, -0.5, -0.75) * tl.log(size / 64) - 0.25 * tl.log(num_steps / 1000)
-    exponent += tl.where(is_vector, 0.0, 0.5 * inputs[0]) + _column(out, 0)
+    exponent += tl.where(is_vector, 0.0, 0.5 * inputs[0]) + column_of(out, 0)
     schedule = tl.minimum((age + 1) / (0.05 * num_steps), 1.0) * (1 - progress)
     row = controls + job * rows.CONTROLS_ROW
     tl.store(row + rows.STEP, tl.where(is_vector, 0.008, 0.0045) * schedule * tl.exp(exponent), exists)
-    tl.store(row + rows.MOMENTUM_RATE, 1 / (1 + tl.exp(2 - _column(out, 1))), exists)
-    tl.store(row + rows.LOOKAHEAD, 1 / (1 + tl.exp(3 - 2 * _column(out, 2))), exists)
-    tl.store(row + rows.DECAY, 0.03 * tl.exp(tl.minimum(2 * _column(out, 3), 4.0)), exists)
-    tl.store(row + rows.MOMENTS_RATE, tl.maximum(1 / (1 + tl.exp(3 - _column(out, 4))), 1 / (age + 1)), exists)
-    tl.store(row + rows.DAMPING, 0.003 * tl.exp(2 * _column(out, 5)), exists)
+    tl.store(row + rows.MOMENTUM_RATE, 1 / (1 + tl.exp(2 - column_of(out, 1))), exists)
+    tl.store(row + rows.LOOKAHEAD, 1 / (1 + tl.exp(3 - 2 * column_of(out, 2))), exists)
+    tl.store(row + rows.DECAY, 0.03 * tl.exp(tl.minimum(2 * column_of(out, 3), 4.0)), exists)
+    tl.store(row + rows.MOMENTS_RATE, tl.maximum(1 / (1 + tl.exp(3 - column_of(out, 4))), 1 / (age + 1)), exists)
+    tl.store(row + rows.DAMPING, 0.003 * tl.exp(2 * column_of(out, 5)), exists)
     tl.store(row + rows.SCALE, tl.rsqrt(tl.load(own + GRAD_SQUARE) + _TINY), exists)
     tl.store(row + rows.REFRESH, tl.where((age < _REFRESH_EVERY) | (count % _REFRESH_EVERY == 0), 1.0, 0.0), exists)
 

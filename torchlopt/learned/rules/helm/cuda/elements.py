@@ -26,7 +26,7 @@ def _chunk(tensor, part, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _moderate(param):
+def moderate(param):
     return tl.where(tl.abs(param) < _EXTREME, param, 0.0)
 
 
@@ -50,7 +50,7 @@ def measure(
     grad = read(elements(tl.load(addresses + 2 * number + 1), particle * size, GRAD, ALIGNED) + stored, mask, GRAD)
     momentum = tl.load(floats(tensor, rows.MOMENTUM, 2 * particle * size, ALIGNED) + at, mask, other=0.0)
     direction = tl.load(floats(tensor, rows.DIRECTION, 2 * particle * size, ALIGNED) + at, mask, other=0.0)
-    param = _moderate(param)
+    param = moderate(param)
     slot = partials + (particle * slots + tl.load(tensor + rows.CHUNK_SLOT) + part) * SUMS_ROW
     tl.store(slot, tl.sum(grad * grad))
     tl.store(slot + 1, tl.sum(param * param))
@@ -120,7 +120,7 @@ def apply(
         decay = step * tl.load(own + rows.DECAY) + lr * weight_decay
 
         direction = tl.minimum(tl.maximum(direction * normaliser, -_CLIP), _CLIP)
-        param -= step * direction + decay * _moderate(param)
+        param -= step * direction + decay * moderate(param)
         tl.store(directions, direction, mask)
         write_rounded(params, param, mask, length(tensor, rows.FIRST, 1) + at, tl.load(counts + particle), PARAM)
         slot = partials + (particle * slots + tl.load(tensor + rows.CHUNK_SLOT) + part) * SUMS_ROW
@@ -128,12 +128,12 @@ def apply(
 
 
 @rows.program
-def add_up(partials, slots, bounds, stretch_count, totals):
+def add_up(partials, slots, bounds, stretch_count, totals, COLUMNS: tl.constexpr):
     """The totals of each stretch of slots. Columns that the last pass did not write hold leftovers."""
     particle, stretch = (tl.program_id(0) // stretch_count).to(tl.int64), tl.program_id(0) % stretch_count
-    end, columns = tl.load(bounds + stretch + 1), tl.arange(0, SUMS_ROW)
-    total = tl.zeros((_SLOTS_AT_ONCE, SUMS_ROW), tl.float32)
+    end, columns = tl.load(bounds + stretch + 1), tl.arange(0, COLUMNS)
+    total = tl.zeros((_SLOTS_AT_ONCE, COLUMNS), tl.float32)
     for start in range(tl.load(bounds + stretch), end, _SLOTS_AT_ONCE):
         slot = start + tl.arange(0, _SLOTS_AT_ONCE)[:, None]
-        total += tl.load(partials + (particle * slots + slot) * SUMS_ROW + columns[None, :], slot < end, other=0.0)
-    tl.store(totals + tl.program_id(0).to(tl.int64) * SUMS_ROW + columns, tl.sum(total, 0))
+        total += tl.load(partials + (particle * slots + slot) * COLUMNS + columns[None, :], slot < end, other=0.0)
+    tl.store(totals + tl.program_id(0).to(tl.int64) * COLUMNS + columns, tl.sum(total, 0))

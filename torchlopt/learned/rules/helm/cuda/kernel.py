@@ -153,5 +153,5 @@ class TritonHelm(Kernel):
     def _add_up(self, bounds: Tensor, totals: Tensor) -> Tensor:
         stretches = totals.shape[1]
         arguments = self._partials, self._tables.slots, bounds, stretches, totals
-        tensor_table.launch(elements.add_up, self._particles * stretches, *arguments)
+        tensor_table.launch(elements.add_up, self._particles * stretches, *arguments, COLUMNS=totals.shape[-1])
         return totals

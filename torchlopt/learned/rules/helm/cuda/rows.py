@@ -9,27 +9,28 @@ from torchlopt.learned.rules.helm.controller import Controls
 from torchlopt.learned.rules.helm.cuda.tables import FactorRow, PieceRow, TensorRow
 
 
-def _columns(row, names):
+def columns_of(row, names):
+    """The places of some fields of a named tuple."""
     return [tl.constexpr(row._fields.index(name)) for name in names.split()]
 
 
-ROWS, COLUMNS, SIZE, FIRST, MOMENTUM, DIRECTION = _columns(TensorRow, "rows columns size first momentum direction")
-MOMENTS, FACTORS_STRIDE, SIGNALS, GROUP = _columns(TensorRow, "moments factors_stride signals group")
-CHUNK_SLOT, TILE_SLOT = _columns(TensorRow, "chunk_slot tile_slot")
-ROW_STRIDE, INNER, OUTER_STRIDE, INNER_STRIDE = _columns(TensorRow, "row_stride inner outer_stride inner_stride")
+ROWS, COLUMNS, SIZE, FIRST, MOMENTUM, DIRECTION = columns_of(TensorRow, "rows columns size first momentum direction")
+MOMENTS, FACTORS_STRIDE, SIGNALS, GROUP = columns_of(TensorRow, "moments factors_stride signals group")
+CHUNK_SLOT, TILE_SLOT = columns_of(TensorRow, "chunk_slot tile_slot")
+ROW_STRIDE, INNER, OUTER_STRIDE, INNER_STRIDE = columns_of(TensorRow, "row_stride inner outer_stride inner_stride")
 
-PIECE_TENSOR, PIECE_ROWS, GRAD_OFFSET, EXCHANGED_GRAD = _columns(PieceRow, "tensor rows grad_offset exchanged_grad")
-PIECE_MOMENTUM, PIECE_DIRECTION, LEFT, RIGHT = _columns(PieceRow, "momentum direction left right")
-PIECE_COUNTS, PIECE_SLOT, FIRST_SPAN = _columns(PieceRow, "counts tile_slot first_span")
+PIECE_TENSOR, PIECE_ROWS, GRAD_OFFSET, EXCHANGED_GRAD = columns_of(PieceRow, "tensor rows grad_offset exchanged_grad")
+PIECE_MOMENTUM, PIECE_DIRECTION, LEFT, RIGHT = columns_of(PieceRow, "momentum direction left right")
+PIECE_COUNTS, PIECE_SLOT, FIRST_SPAN = columns_of(PieceRow, "counts tile_slot first_span")
 
-FACTOR_TENSOR, IS_RIGHT, FACTOR_MOMENTS, ROOTS = _columns(FactorRow, "tensor is_right moments roots")
-LENGTH, WIDTH, FACTOR_COUNTS = _columns(FactorRow, "length width counts")
-TRACE_SLOT, PARTIALS, SPANS = _columns(FactorRow, "trace_slot partials spans")
+FACTOR_TENSOR, IS_RIGHT, FACTOR_MOMENTS, ROOTS = columns_of(FactorRow, "tensor is_right moments roots")
+LENGTH, WIDTH, FACTOR_COUNTS = columns_of(FactorRow, "length width counts")
+TRACE_SLOT, PARTIALS, SPANS = columns_of(FactorRow, "trace_slot partials spans")
 
 TENSOR_ROW, PIECE_ROW, FACTOR_ROW = (tl.constexpr(len(row._fields)) for row in (TensorRow, PieceRow, FactorRow))
 
 # A tensor's row of controls: the controller's, the gradient's scale, and whether new roots are due.
-STEP, MOMENTUM_RATE, LOOKAHEAD, DECAY, MOMENTS_RATE, DAMPING = _columns(Controls, " ".join(Controls._fields))
+STEP, MOMENTUM_RATE, LOOKAHEAD, DECAY, MOMENTS_RATE, DAMPING = columns_of(Controls, " ".join(Controls._fields))
 SCALE, REFRESH, CONTROLS_ROW = map(tl.constexpr, range(6, 9))
 # Each task has a slot of this many partial sums, and each tensor a row of as many totals.
 SUMS_ROW = tl.constexpr(4)

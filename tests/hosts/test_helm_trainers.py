@@ -1,0 +1,86 @@
+"""`Helm` under a trainer is told the run's length, and gives the result of a plain loop that knew it."""
+
+import pytest
+import torch
+
+from tests.helpers import HELM2, random_theta
+from tests.hosts.problem import STEPS, helm2, make_model, rows_of, train
+from torchlopt.learned.helm_optimizer import Helm
+
+pytestmark = pytest.mark.slow
+WEIGHTS = HELM2, random_theta(HELM2)
+
+
+@pytest.fixture(scope="module")
+def trainers():
+    from tests.hosts import trainers
+
+    return trainers
+
+
+def plain(num_steps, extended_at=None, factors=(1,) * STEPS, optimizer_for=helm2):
+    model = make_model()
+    optimizer = optimizer_for(model, num_steps)
+    for step, factor in enumerate(factors):
+        if step == extended_at:
+            optimizer.finish_in(STEPS - step)
+        for group in optimizer.param_groups:
+            group["lr"] = factor
+        train(model, optimizer, [rows_of(step)])
+    return list(model.parameters())
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("host", ["lightning", "hugging_face"])
+@pytest.mark.parametrize("k", [1, 2])
+def test_the_adapter_supplies_the_length(trainers, host, k, tmp_path):
+    assert_same(trainers.HOSTS[host]("helm2", tmp_path, k=k), plain(STEPS))
+    assert not plain(STEPS)[0].allclose(plain(None)[0])
+
+
+@pytest.mark.parametrize("host", ["lightning", "hugging_face"])
+def test_the_users_own_length_wins(trainers, host, tmp_path, monkeypatch):
+    monkeypatch.setitem(trainers.BUILDERS, "helm2", lambda model: helm2(model, 50))
+    assert_same(trainers.HOSTS[host]("helm2", tmp_path), plain(50))
+
+
+def test_a_resumed_run_keeps_its_plan(trainers, tmp_path):
+    assert_same(trainers.with_hugging_face("helm2", tmp_path, stop=3), plain(STEPS))
+
+
+def test_a_finished_run_that_is_given_more_steps_goes_on(trainers, tmp_path):
+    assert_same(trainers.with_lightning("helm2", tmp_path, stop=3), plain(3, extended_at=3))
+
+
+@pytest.mark.parametrize("how", ["optimizers", "optimizer_cls_and_kwargs"])
+def test_hugging_faces_default_rate_and_schedule_change_nothing(trainers, how, tmp_path):
+    given = {"optimizers": lambda model: (helm2(model), None), "optimizer_cls_and_kwargs": (Helm, {"weights": WEIGHTS})}
+    found = trainers.with_hugging_face("", tmp_path, arguments={"lr_scheduler_type": "linear"}, **{how: given[how]})
+    assert_same(found, plain(STEPS))
+
+
+def test_hugging_faces_weight_decay_spares_the_biases(trainers, tmp_path):
+    def by_hand(model, num_steps):
+        *hidden, head = (param for param in model.parameters() if param.dim() == 2)
+        biases = [param for param in model.parameters() if param.dim() == 1]
+        groups = [{"params": hidden}, {"params": [head], "output": True}, {"params": biases, "weight_decay": 0}]
+        return Helm(groups, num_steps, weight_decay=0.5, weights=WEIGHTS)
+
+    recipe = {"optimizer_cls_and_kwargs": (Helm, {"weights": WEIGHTS})}
+    found = trainers.with_hugging_face("", tmp_path, arguments={"weight_decay": 0.5}, **recipe)
+    assert_same(found, plain(STEPS, optimizer_for=by_hand))
+
+
+def test_a_schedule_that_is_not_used_earns_a_warning(trainers, tmp_path):
+    with pytest.warns(UserWarning, match="lr_scheduler_type"):
+        found = trainers.with_hugging_face("helm2", tmp_path, arguments={"lr_scheduler_type": "cosine"})
+    assert_same(found, plain(STEPS))
+
+
+def test_with_no_adapter_hugging_faces_schedule_brings_an_open_run_to_rest(trainers, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainers, "LossTrainer", trainers.transformers.Trainer)
+    found = trainers.with_hugging_face("helm2", tmp_path, arguments={"lr_scheduler_type": "linear"})
+    assert_same(found, plain(None, factors=[1 - step / STEPS for step in range(STEPS)]))

@@ -1,0 +1,145 @@
+# mypy: ignore-errors
+"""How a program finds its task, and reads the rows that tables.py has made."""
+
+import triton
+import triton.language as tl
+
+from torchlopt.learned.kernels.cuda.memory import read, write_rounded
+from torchlopt.learned.rules.helm.cuda.elements import moderate
+from torchlopt.learned.rules.helm.cuda.rows import columns_of, elements, floats, length
+from torchlopt.learned.rules.helm2 import tiles
+from torchlopt.learned.rules.helm2.controller import Controls
+from torchlopt.learned.rules.helm2.cuda.tables import FactorRow, SlabRow
+from torchlopt.learned.rules.helm2.geometry import BLOCK
+
+JOB, TENSOR, PARTICLE, GROUP, ROWS, COLUMNS, SAMPLE = columns_of(
+    SlabRow, "job tensor particle group rows columns sample"
+)
+OWN_START, OWN_STOP, OFFSET, FIRST, EXCHANGED = columns_of(SlabRow, "own_start own_stop offset first exchanged_grad")
+TRACE, MOMENTUM, ROW_SQUARES, LEFT, RIGHT = columns_of(SlabRow, "trace momentum row_squares left right")
+FIRST_SPAN, PARTS, STRIP_SLOT, SLOPE_SLOT = columns_of(SlabRow, "first_span parts strip_slot slope_slot")
+ROW_STRIDE, INNER, OUTER_STRIDE, INNER_STRIDE = columns_of(SlabRow, "row_stride inner outer_stride inner_stride")
+
+FACTOR_JOB, MOMENTS, ROOTS, LENGTH, WIDTH = columns_of(FactorRow, "job moments roots length width")
+SIDE, OTHER_SIDE, COUNTS, KEEPS = columns_of(FactorRow, "side other_side counts keeps")
+TRACES, TRACE_COLUMN, PARTIALS, SPANS = columns_of(FactorRow, "traces trace_column partials spans")
+
+SLAB_ROW, FACTOR_ROW = (tl.constexpr(len(row._fields)) for row in (SlabRow, FactorRow))
+
+# A job's row of controls: the controller's, and then what follows from its signals.
+SCALE, STEP, MOMENTUM_RATE, LOOKAHEAD = columns_of(Controls, "scale step momentum_rate lookahead")
+DECAY, IDLE_DECAY, MOMENTS_RATE, DAMPING = columns_of(Controls, "decay idle_decay moments_rate damping")
+AGE, IS_TABLE, FACTORS_RATE, REFRESH, CONTROLS_ROW = map(tl.constexpr, range(8, 13))
+# The sums of `Means` are padded to this many.
+SUMS_ROW = tl.constexpr(8)
+_BLOCK, _LEAST_SHARE = tl.constexpr(BLOCK), tl.constexpr(tiles.MOST_BOOST**-2)
+
+
+@triton.jit
+def task_of(tasks):
+    """The number of this program's row, and which part of that row's work it does."""
+    return tl.load(tasks + 2 * tl.program_id(0)), tl.load(tasks + 2 * tl.program_id(0) + 1)
+
+
+@triton.jit
+def columns_in(slab, ALIGNED: tl.constexpr):
+    return length(slab, COLUMNS, 8 if ALIGNED else 1)
+
+
+@triton.jit
+def is_inside(slab, i, j, ALIGNED: tl.constexpr):
+    return (i < length(slab, ROWS, 1)) & (j < columns_in(slab, ALIGNED))
+
+
+@triton.jit
+def is_own(slab, i):
+    return (i >= length(slab, OWN_START, 1)) & (i < length(slab, OWN_STOP, 1))
+
+
+@triton.jit
+def _stored(slab, i, j, ALIGNED: tl.constexpr):
+    """Where entry (i, j) of a parameter or gradient lies, whatever its strides."""
+    if ALIGNED:
+        place = i * columns_in(slab, True) + j
+    else:
+        inner = length(slab, INNER, 1)
+        across = j // inner * length(slab, OUTER_STRIDE, 1) + j % inner * length(slab, INNER_STRIDE, 1)
+        place = i * length(slab, ROW_STRIDE, 1) + across
+    return place
+
+
+@triton.jit
+def gradient(slab, addresses, i, j, mask, GRAD: tl.constexpr, ALIGNED: tl.constexpr):
+    """Its entries, not yet scaled."""
+    exchanged = tl.load(slab + EXCHANGED)
+    address = tl.where(exchanged != 0, exchanged, tl.load(addresses + 2 * tl.load(slab + TENSOR) + 1))
+    start = elements(address, tl.where(exchanged != 0, 0, tl.load(slab + OFFSET)), GRAD, ALIGNED)
+    return read(start + _stored(slab, i, j, ALIGNED), mask, GRAD)
+
+
+@triton.jit
+def params_at(slab, addresses, i, j, PARAM: tl.constexpr, ALIGNED: tl.constexpr):
+    start = elements(tl.load(addresses + 2 * tl.load(slab + TENSOR)), tl.load(slab + OFFSET), PARAM, ALIGNED)
+    return start + _stored(slab, i, j, ALIGNED)
+
+
+@triton.jit
+def momenta_at(slab, i, j, ALIGNED: tl.constexpr):
+    return floats(slab, MOMENTUM, 0, ALIGNED) + (i * columns_in(slab, ALIGNED) + j)
+
+
+@triton.jit
+def traces_at(slab, i, j, ALIGNED: tl.constexpr):
+    """Also which of these columns are watched."""
+    sample = length(slab, SAMPLE, 4 if ALIGNED else 1)
+    return floats(slab, TRACE, 0, ALIGNED) + (i * sample + j), j < sample
+
+
+@triton.jit
+def row_scales(slab, own, grad, i, across, exists, STORES: tl.constexpr):
+    """For the scaled gradient of whole rows of a tile, the inverse root of each row's mean square over the steps."""
+    columns, age = columns_in(slab, False), tl.load(own + AGE)
+    at = floats(slab, ROW_SQUARES, 0, False) + (i * tl.cdiv(columns, _BLOCK) + across)
+    squares = tl.sum(grad * grad, 1, keep_dims=True) / tl.minimum(columns - across * _BLOCK, _BLOCK)
+    weighted = tl.load(at, exists, other=0.0) + (age + 1) * squares
+    if STORES:
+        # Several warps may hold one row, and all of them must have read it.
+        tl.debug_barrier()
+        tl.store(at, weighted, exists)
+    return tl.rsqrt(tl.maximum(weighted * (2 / ((age + 1) * (age + 2))), squares * _LEAST_SHARE) + 1e-20)
+
+
+@triton.jit
+def advance_momentum(slab, own, grad, i, j, mask, ALIGNED: tl.constexpr):
+    """Take in the scaled gradient, and return the point ahead."""
+    at = momenta_at(slab, i, j, ALIGNED)
+    momentum = tl.load(at, mask, other=0.0)
+    momentum += tl.load(own + MOMENTUM_RATE) * (grad - momentum)
+    tl.store(at, momentum, mask)
+    return momentum, momentum + tl.load(own + LOOKAHEAD) * (grad - momentum)
+
+
+@triton.jit
+def move(
+    slab, addresses, own, step_sizes, counts, direction, is_active, i, j, mask,
+    PARAM: tl.constexpr, ALIGNED: tl.constexpr,
+):  # fmt: skip
+    """Step this rank's entries of the parameter, and their trace. What would not change is not even read."""
+    step, step_size = tl.load(own + STEP), step_sizes + 2 * tl.load(slab + GROUP)
+    lr, weight_decay = tl.load(step_size).to(tl.float32), tl.load(step_size + 1).to(tl.float32)
+    decay = step * tl.where(is_active, tl.load(own + DECAY), tl.load(own + IDLE_DECAY)) + weight_decay
+    mask &= is_own(slab, i) & (is_active | (decay != 0))
+    params = params_at(slab, addresses, i, j, PARAM, ALIGNED)
+    param = read(params, mask, PARAM)
+    param -= lr * (step * direction + decay * moderate(param))
+    index = length(slab, FIRST, 1) + (i * columns_in(slab, ALIGNED) + j)
+    write_rounded(params, param, mask, index, tl.load(counts + tl.load(slab + PARTICLE)), PARAM)
+    traces, is_watched = traces_at(slab, i, j, ALIGNED)
+    trace = tl.load(traces, mask & is_watched, other=0.0)
+    tl.store(traces, trace + (tl.load(own + AGE) + 1) * step * direction, mask & is_watched)
+
+
+@triton.jit
+def slope_of(slab, direction, momentum, i, j):
+    """The sum over this rank's watched entries."""
+    return tl.sum(tl.where(is_own(slab, i) & (j < length(slab, SAMPLE, 1)), direction * momentum, 0.0))
