@@ -11,8 +11,9 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 
-from tests.helpers import ROOT, assert_same, randn, seeded
+from tests.helpers import HELM2, ROOT, assert_same, randn, seeded
 from tests.kfac.forms import built
+from torchlopt import learned
 from torchlopt.experiments.muon import Muon
 from torchlopt.experiments.optimizers import build_schedule
 from torchlopt.experiments.results import Result
@@ -190,3 +191,14 @@ def test_muon_gives_embeddings_and_the_head_their_own_rate_and_each_expert_its_o
 
     assert steps(True, 4)[0] == pytest.approx([-0.4, -0.4, -0.1])
     assert_same(steps(True, 4)[1], steps(False, 1)[1])
+
+
+def test_what_helm_chose_is_logged(command, scalars):
+    learned.save("helm.safetensors", HELM2, HELM2.init(seeded(0)))
+    helm = "optimizer=learned optimizer._target_=torchlopt.learned.helm_optimizer.Helm optimizer.weight_decay=0.25"
+    command(f"train task=digits_mlp steps=20 log_every=10 {helm} optimizer.weights=helm.safetensors out=run")
+    logged = scalars("run")
+    sizes = [values for tag, values in logged.items() if tag.startswith("step_size/")]
+    assert len(sizes) >= 4
+    assert all(first > second > 0 for first, second in sizes)
+    assert {value for tag in logged if tag.startswith("weight_decay/") for value in logged[tag]} == {0.25}

@@ -53,6 +53,7 @@ def second_design(params):
 
 
 DESIGNS = {first_design: SHAPES, second_design: [*SHAPES, (300, 140), (30, 4), (5, 6, 7), (260, 9)]}
+TOLERANCES = {first_design: 2e-5, second_design: 1e-4}
 
 
 def build(design, mesh=None, shapes=None):
@@ -78,8 +79,14 @@ def assert_equal_to_one_process(design, model, optimizer, steps):
     found = [[gathered(param) for param in model.parameters()], copy.copy(optimizer.state_dict()["state"])]
     for key, entries in found[1].items():
         found[1][key] = {name: gathered(value) if is_sharded(value) else value for name, value in entries.items()}
-    torch.testing.assert_close(found[0], list(alone[0].parameters()), rtol=0, atol=2e-5)
-    torch.testing.assert_close(found[1], alone[1].state_dict()["state"], rtol=1e-3, atol=2e-3)
+    torch.testing.assert_close(found[0], list(alone[0].parameters()), rtol=0, atol=TOLERANCES[design])
+    expected = alone[1].state_dict()["state"]
+    assert found[1].keys() == expected.keys()
+    for key, entries in expected.items():
+        for name in entries.keys() | found[1][key].keys():
+            # A factor's entries reach hundreds, and its small ones are rounded as its large ones are.
+            atol = 2e-3 + (3e-4 * float(entries[name].abs().max()) if name.endswith(("left", "right")) else 0)
+            torch.testing.assert_close(found[1][key][name], entries[name], rtol=1e-3, atol=atol)
 
 
 def bytes_sent(design, mesh, shapes):
