@@ -4,6 +4,7 @@ defaults:
   - override rule: helm2
   - override estimator: final_loss_es
   - override tasks: helm2
+  - override outer_optimizer: adamw_cosine
   - _self_
 
 steps: 600
