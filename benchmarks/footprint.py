@@ -6,6 +6,7 @@ python benchmarks/footprint.py traffic     under Triton's interpreter: one of GP
 
 import argparse
 import bisect
+import itertools
 import math
 import os
 import weakref
@@ -110,12 +111,15 @@ def traffic(make: Make, shapes: Shapes) -> tuple[float, float]:
     return sum(each[3] for each in (*streamed, *cached)) / elements, sum(each[3] for each in accesses) / elements
 
 
-def helm(params: list[torch.nn.Parameter]) -> Any:
-    return torchlopt.LearnedOptimizer(params, num_steps=1000)
+def helm(params: Any, num_steps: int = 1000, **options: Any) -> Any:
+    return torchlopt.LearnedOptimizer(params, num_steps=num_steps, **options)
 
 
-def helm2(params: list[torch.nn.Parameter]) -> Any:
-    return Helm(params, 1000, weights=(Helm2(), Helm2().init(torch.Generator())))
+def helm2(params: Any, num_steps: int = 1000, **options: Any) -> Any:
+    return Helm(params, num_steps, weights=(Helm2(), Helm2().init(torch.Generator())), **options)
+
+
+HELMS: dict[str, Callable[..., Any]] = {"helm-v1": helm, "helm-v2": helm2}
 
 
 def gpt2_layer(width: int = 768) -> Shapes:
@@ -132,10 +136,12 @@ def main() -> None:
     parser.add_argument("part", choices=["memory", "traffic"])
     if parser.parse_args().part == "traffic":
         os.environ["TRITON_INTERPRET"] = "1"
-        print("{:.1f} bytes an element; {:.1f} with no cache".format(*traffic(helm, gpt2_layer())))
+        for name, make in HELMS.items():
+            print("{}: {:.1f} bytes an element; {:.1f} with no cache".format(name, *traffic(make, gpt2_layer())))
         return
-    for name, shapes in MEMORY_CASES.items():
-        print(f"{name}: Triton {extra_memory(helm, shapes, True):.1%}, plain {extra_memory(helm, shapes, False):.1%}")
+    for (name, make), (case, shapes) in itertools.product(HELMS.items(), MEMORY_CASES.items()):
+        triton, plain = (extra_memory(make, shapes, each) for each in (True, False))
+        print(f"{name} on {case}: Triton {triton:.1%}, plain {plain:.1%}")
 
 
 if __name__ == "__main__":

@@ -110,13 +110,18 @@ def meta_tests() -> None:
 
 def training() -> None:
     """A Llama on the characters of Python's `email` package, through the Triton kernels and through the plain code."""
+    for name, kernel in {"helm-v1": "TritonHelm", "helm-v2": "TritonHelm2"}.items():
+        _compare_paths(f"Llama on text, {name}", footprint.HELMS[name], kernel)
+
+
+def _compare_paths(title: str, make: Callable[..., Any], kernel: str) -> None:
     steps, rows, length = (12, 8, 32) if IS_TOY else (200, 32, 256)
     text = tasks.load_python_code().train.long()
     torch.manual_seed(0)
     starts, first, curves = torch.randint(len(text) - length, (steps, rows, 1)), model_of("small Llama"), []
     for fused in (True, False):
         model, losses = copy.deepcopy(first), []
-        optimizer = torchlopt.LearnedOptimizer(model, num_steps=steps, fused=fused)
+        optimizer = make(model, steps, fused=fused)
         for batch in text[starts + torch.arange(length)].to(DEVICE):
             optimizer.zero_grad()
             (loss := model(batch, labels=batch).loss).backward()
@@ -124,29 +129,23 @@ def training() -> None:
             losses.append(loss.detach())
         curves.append(torch.stack(losses).view(-1, 1 if IS_TOY else 20).mean(1))
         if fused:
-            report(
-                "Llama on text: the kernel that ran",
-                kernel_of(optimizer),
-                "TritonHelm",
-                kernel_of(optimizer) == "TritonHelm",
-            )
+            report(f"{title}: the kernel that ran", kernel_of(optimizer), kernel, kernel_of(optimizer) == kernel)
     start, end, gap = float(curves[0][0]), float(curves[0][-1]), float((curves[0] / curves[1] - 1).abs().max())
-    report(
-        f"Llama on text: loss over {steps} steps", f"{start:.3f} to {end:.3f}", "falls by a fifth", end < 0.8 * start
-    )
+    report(f"{title}: loss over {steps} steps", f"{start:.3f} to {end:.3f}", "falls by a fifth", end < 0.8 * start)
     # On a GPU two runs drift apart with their rounding, so there the losses are means over 20 steps.
     most = 1e-4 if IS_TOY else 0.03
-    report("Llama on text: largest gap to the plain code's loss", f"{gap:.1e}", f"at most {most:g}", gap <= most)
+    report(f"{title}: largest gap to the plain code's loss", f"{gap:.1e}", f"at most {most:g}", gap <= most)
 
 
 def counts() -> None:
     """On GPT-2's shapes and the meta device, with or without a GPU."""
-    launched = len(launches.launches_of_a_step(footprint.helm, footprint.GPT2))
-    report("Helm on GPT-2: launches", str(launched), "at most 25", launched <= 25)
-    for name, each in footprint.MEMORY_CASES.items():
-        for path, most in {"Triton": 0.1, "plain": 2.0}.items():
-            share = footprint.extra_memory(footprint.helm, each, triton=path == "Triton")
-            report(f"Helm on {name}: extra memory, {path}", f"{share:.1%}", f"under {most:.0%}", share < most)
+    for name, make in footprint.HELMS.items():
+        launched = len(launches.launches_of_a_step(make, footprint.GPT2))
+        report(f"{name} on GPT-2: launches", str(launched), "at most 25", launched <= 25)
+        for case, shapes in footprint.MEMORY_CASES.items():
+            for path, most in {"Triton": 0.1, "plain": 2.0}.items():
+                share = footprint.extra_memory(make, shapes, triton=path == "Triton")
+                report(f"{name} on {case}: extra memory, {path}", f"{share:.1%}", f"under {most:.0%}", share < most)
     _, preconditions, inverts = kfac_counts.gpt2_counts(16 if IS_TOY else 768).values()
     what = "K-FAC on GPT-2, a training step that"
     report(
@@ -178,19 +177,19 @@ def _compare_steps(name: str, params: list[nn.Parameter]) -> None:
     adamw, loss = torch.optim.AdamW(params, 1e-4, fused=True), torch.ones((), device=DEVICE)
     velo = learned.VeLO(8, 2) if IS_TOY else learned.VeLO(512, 256)
     for rule, make, most in [
-        ("Helm", footprint.helm, 3),
+        *((rule, make, 3) for rule, make in footprint.HELMS.items()),
         ("Celo", drop_in(learned.Celo()), 4),
         ("VeLO", drop_in(velo), 4),
     ]:
         optimizer = make(params)
         timed: dict[str, Callable[[], Any]] = {"AdamW": adamw.step, rule: lambda ours=optimizer: ours.step(loss=loss)}  # type: ignore[misc]
-        if rule == "Helm":
+        if rule in footprint.HELMS:
             timed["Muon"] = lambda: [each.step() for each in muon]
         seconds = median_seconds(timed)
         print("NOTE", name, kernel_of(optimizer), {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
         report_ratio(f"{name}: {rule}'s step over fused AdamW's", seconds[rule] / seconds["AdamW"], most)
-        if rule == "Helm":
-            report_ratio(f"{name}: Helm's step over Muon's", seconds[rule] / seconds["Muon"], 1)
+        if rule in footprint.HELMS:
+            report_ratio(f"{name}: {rule}'s step over Muon's", seconds[rule] / seconds["Muon"], 1)
         if not IS_TOY and seconds[rule] > most * seconds["AdamW"]:
             _print_profile(timed[rule])
 
@@ -208,12 +207,14 @@ def training_step() -> None:
     """GPT-2 on 16 x 1,024 tokens under bf16 autocast."""
     model = model_of("GPT-2")
     batch = _tokens(model)
-    helm = torchlopt.LearnedOptimizer(model, num_steps=10_000)
-    adamw = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    seconds = median_seconds({"Helm": _training_step(model, helm, batch), "AdamW": _training_step(model, adamw, batch)})
-    print("NOTE", kernel_of(helm), {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
-    report_ratio("GPT-2: a training step with Helm over one with AdamW", seconds["Helm"] / seconds["AdamW"], 1.05)
-    is_sound = helm.skipped_steps == 0 and all(math.isfinite(param.sum().item()) for param in model.parameters())
+    helms = {name: make(model, 10_000) for name, make in footprint.HELMS.items()}
+    optimizers = helms | {"AdamW": torch.optim.AdamW(model.parameters(), 1e-4, fused=True)}
+    seconds = median_seconds({name: _training_step(model, each, batch) for name, each in optimizers.items()})
+    print("NOTE", *map(kernel_of, helms.values()), {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
+    for name in helms:
+        report_ratio(f"GPT-2: a training step with {name} over one with AdamW", seconds[name] / seconds["AdamW"], 1.05)
+    is_finite = all(math.isfinite(param.sum().item()) for param in model.parameters())
+    is_sound = is_finite and not any(each.skipped_steps for each in helms.values())
     report("GPT-2: those steps were taken", str(is_sound), "True", is_sound)
 
 
