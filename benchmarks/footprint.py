@@ -19,9 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchlopt
 from torchlopt._tree import tree_leaves
-from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.learned.kernels import dispatch, tensor_table
-from torchlopt.learned.rules.helm2 import Helm2
 
 Make = Callable[[list[torch.nn.Parameter]], Any]
 Shapes = Sequence[Sequence[int]]
@@ -116,7 +114,7 @@ def helm(params: Any, num_steps: int = 1000, **options: Any) -> Any:
 
 
 def helm2(params: Any, num_steps: int = 1000, **options: Any) -> Any:
-    return Helm(params, num_steps, weights=(Helm2(), Helm2().init(torch.Generator())), **options)
+    return torchlopt.Helm(params, num_steps, **options)
 
 
 HELMS: dict[str, Callable[..., Any]] = {"helm-v1": helm, "helm-v2": helm2}

@@ -1,4 +1,4 @@
-"""The shipped learned optimizer, untuned, beside tuned peers. Each part prints a table of docs/helm.md.
+"""helm-v1, untuned, beside tuned peers. Each part prints a table of docs/helm-v1.md.
 
 python benchmarks/helm.py held_out --celo amoudgl/celo       (or a path to Celo's theta.state)
 python benchmarks/helm.py validation --weights outputs/helm/weights.safetensors

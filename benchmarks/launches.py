@@ -1,6 +1,6 @@
 """What one step asks of a GPU, found without one: its launches, and what the compiler makes of each Triton program.
 
-    python benchmarks/launches.py helm-v1 --architecture 90 --dtype bfloat16
+    python benchmarks/launches.py helm-v2 --architecture 90 --dtype bfloat16
 
 The step runs on the `meta` device, where any read of a value raises. These are counts, not measurements.
 """
@@ -113,7 +113,7 @@ def compile_for(launch: Launch, architecture: int) -> Compiled:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rule", help="helm-v1, or the name of a rule, which gets its default sizes")
+    parser.add_argument("rule", help="helm-v1, helm-v2, or the name of a rule, which gets its default sizes")
     parser.add_argument("--architecture", type=int, default=90)
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()

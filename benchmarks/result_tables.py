@@ -14,6 +14,7 @@ from torchlopt.experiments.report.comparison import SECONDS, Comparison, Contest
 from torchlopt.experiments.report.verdict import is_clear, winners
 
 NAMES = {
+    "helm": "Helm, untuned",
     "helm_v1": "helm-v1, untuned",
     "helm_v1_tuned": "helm-v1",
     "kfac": "K-FAC",
@@ -35,8 +36,8 @@ def tables(path: Path) -> list[str]:
     header = "Optimizer", "Wins (clear)", "Mean rank", "Below AdamW", "Loss", "Worst", "At the best point"
     summary = [(*header, "Seconds", "Speed-up", "Tuning"), *(_summary(comparison.contests, name) for name in names)]
     losses = [["Task", *(NAMES.get(name, name) for name in names)]]
-    losses += [[f"`{each.name}`", *(_cell(each, name) for name in names)] for each in comparison.contests]
-    return [_markdown(summary), _markdown(losses)]
+    losses += [[f"`{each.name}`", *(loss_cell(each, name) for name in names)] for each in comparison.contests]
+    return [markdown(summary), markdown(losses)]
 
 
 def _summary(contests: Sequence[Contest], name: str) -> list[str]:
@@ -46,9 +47,9 @@ def _summary(contests: Sequence[Contest], name: str) -> list[str]:
     losses = [own.cost / adamw.cost for own, adamw in pairs]
     medians = (
         (own.by(own.criterion.twin).cost / adamw.by(own.criterion.twin).cost for own, adamw in pairs),
-        (_seconds(own) / _seconds(adamw) for own, adamw in pairs),
+        (run_seconds(own) / run_seconds(adamw) for own, adamw in pairs),
         (each.speed_up(each.entries[name]) or 0 for each in contests),
-        (own.tuning_seconds / _seconds(adamw) for own, adamw in pairs),
+        (own.tuning_seconds / run_seconds(adamw) for own, adamw in pairs),
     )
     best, seconds, speed_up, tuning = map(statistics.median, medians)
     return [
@@ -61,7 +62,7 @@ def _summary(contests: Sequence[Contest], name: str) -> list[str]:
     ]
 
 
-def _cell(contest: Contest, name: str) -> str:
+def loss_cell(contest: Contest, name: str) -> str:
     entry, least = contest.entries[name], min(each.cost for each in contest.entries.values())
     if entry.costs[-1] == math.inf:
         return f"{entry.costs.count(math.inf)} diverged"
@@ -73,11 +74,11 @@ def _cell(contest: Contest, name: str) -> str:
     )
 
 
-def _seconds(entry: Entry) -> float:
+def run_seconds(entry: Entry) -> float:
     return entry.median(lambda run: run.curve[-1][SECONDS])
 
 
-def _markdown(rows: Iterable[Sequence[str]]) -> str:
+def markdown(rows: Iterable[Sequence[str]]) -> str:
     header, *body = rows
     return "\n".join(
         [f"| {' | '.join(header)} |", "|---" * len(header) + "|", *(f"| {' | '.join(row)} |" for row in body)]

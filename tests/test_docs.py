@@ -20,6 +20,7 @@ CLASSIFIER = "torch.nn.functional.cross_entropy({}(x), y) < 0.5"
 HOSTS = {
     "accelerate": CLASSIFIER.format("model.cpu()"),
     "distributed": CLASSIFIER.format("model.module"),
+    "fsdp2": "loss < 0.5",
     "lightning": CLASSIFIER.format("model.net"),
     "transformers": "model.cpu()(rows, labels=rows).loss < 1.5",
 }
@@ -49,7 +50,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
 def test_a_hosts_example_trains(page, tmp_path):
     (tmp_path / "page.py").write_text(f"import torch\ntorch.manual_seed(0)\n{code_of(page)}\nassert {HOSTS[page.stem]}")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [sys.executable, *torchrun * (page.stem == "distributed"), "page.py"]
+    command = [sys.executable, *torchrun * (page.stem in ("distributed", "fsdp2")), "page.py"]
     assert subprocess.run(command, cwd=tmp_path, timeout=300, check=False).returncode == 0
 
 

@@ -3,6 +3,7 @@
 from torchlopt import _moved, accumulate, kfac, learned, meta, tasks
 from torchlopt.accumulate.drop_in import MultiSteps
 from torchlopt.kfac.optimizer import KFAC
+from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.learned.optimizer import LearnedOptimizer
 from torchlopt.optim import TransformOptimizer
 from torchlopt.transform import (
@@ -21,6 +22,7 @@ from torchlopt.transform import (
 
 __all__ = [
     "KFAC",
+    "Helm",
     "LearnedOptimizer",
     "MultiSteps",
     "Transform",

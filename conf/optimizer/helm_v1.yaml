@@ -1,4 +1,4 @@
-# Helm as it ships, with nothing tuned.
+# helm-v1 as it ships, with nothing tuned.
 defaults:
   - learned
   - _self_

@@ -1,4 +1,4 @@
-# Helm, with its multiplier tuned as the others' rates are.
+# helm-v1, with its multiplier tuned as the others' rates are.
 defaults:
   - learned
   - _self_

@@ -1,2 +1,2 @@
-_target_: torchlopt.learned.rules.helm2.Helm2
+_target_: torchlopt.learned.Helm2
 hidden_size: 12

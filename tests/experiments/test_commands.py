@@ -70,18 +70,21 @@ def test_last_steps_scores_the_end_of_the_same_episodes(command, scalars):
 
 
 @pytest.mark.slow
-def test_fine_tune_starts_from_the_shipped_weights_and_improves_on_them(command, scalars):
+@pytest.mark.parametrize(
+    ("rule", "shipped", "optimizer"), [("", "helm-v1", "learned"), ("rule=helm2", "helm-v2", "helm")]
+)
+def test_fine_tune_starts_from_the_shipped_weights_and_improves_on_them(command, rule, shipped, optimizer):
     x = torch.randn(200, 2, generator=seeded())
     Path("t.csv").write_text("a,b,y\n" + "".join(f"{a},{b},{a * b}\n" for a, b in x.tolist()))
     task = "task=csv task.data.path=t.csv task.data.target=y"
-    command(f"fine-tune {task} num_steps=50 steps=1 lr=0 out=still")
-    assert_same(learned.load("still/weights.safetensors"), learned.load("helm-v1"))
-    command(f"fine-tune {task} num_steps=50 steps=10 out=tuned")
+    command(f"fine-tune {rule} {task} num_steps=50 steps=1 lr=0 out=still")
+    assert_same(learned.load("still/weights.safetensors"), learned.load(shipped))
+    command(f"fine-tune {rule} {task} num_steps=50 steps=10 out=tuned")
     losses = {}
-    for weights in ("helm-v1", "tuned/best.safetensors"):
-        command(f"train {task} optimizer=learned optimizer.weights={weights} steps=50 seed=7 out=run{len(losses)}")
+    for weights in (shipped, "tuned/best.safetensors"):
+        command(f"train {task} optimizer={optimizer} optimizer.weights={weights} steps=50 seed=7 out=run{len(losses)}")
         losses[weights] = json.loads(Path(f"run{len(losses)}/result.json").read_text())["train_loss"]
-    assert losses["tuned/best.safetensors"] < losses["helm-v1"]
+    assert losses["tuned/best.safetensors"] < losses[shipped]
 
 
 @pytest.mark.slow

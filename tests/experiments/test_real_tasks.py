@@ -110,7 +110,7 @@ def torchrun(line):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("parallel", "optimizer"), [("ddp", "kfac"), ("fsdp2", "helm_v1"), ("fsdp2", "muon optimizer.lr=0.02")]
+    ("parallel", "optimizer"), [("ddp", "kfac"), ("fsdp2", "helm"), ("fsdp2", "muon optimizer.lr=0.02")]
 )
 def test_a_killed_run_on_two_ranks_resumes_to_the_same_losses(own_files, parallel, optimizer):
     line = f"{TEXT} task.batch_size=2 accumulate=2 steps=24 checkpoint_every=4 valid_batches=1 valid_points=4"

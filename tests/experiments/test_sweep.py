@@ -145,10 +145,13 @@ def test_one_command_compares_helm_ones_own_weights_kfac_and_adamw_by_accuracy(t
     learned.save(tmp_path / "mine.safetensors", learned.LearnableSGD(1e-4), learned.LearnableSGD(1e-4).init(seeded()))
     line = "sweep task=csv task.data.path=t.csv task.data.target=kind rank_by=accuracy steps=20 lr_factor=1,2 seed=0,1"
     line += " max_extensions=1 hydra.launcher.n_jobs=1 optimizer.eps=1e-8,1e-6 --baseline kfac"
-    command(f"{line} optimizer=helm_v1,mine.safetensors,kfac,adamw --out out")
+    learned.save(tmp_path / "helms.safetensors", *learned.load("helm-v2"))
+    command(f"{line} optimizer=helm,helms.safetensors,mine.safetensors,kfac,adamw --out out")
     rows = {row["optimizer"]: row for row in csv.DictReader(Path("out/report.csv").read_text().splitlines())}
-    assert rows.keys() == {"helm_v1", "mine.safetensors", "kfac", "adamw (eps=1e-08)", "adamw (eps=1e-06)"}
-    assert [rows[name]["trials"] for name in ("helm_v1", "mine.safetensors")] == ["1", "1"]
+    untuned = ["helm", "helms.safetensors", "mine.safetensors"]
+    assert rows.keys() == {*untuned, "kfac", "adamw (eps=1e-08)", "adamw (eps=1e-06)"}
+    assert [rows[name]["trials"] for name in untuned] == ["1"] * 3
+    assert rows["helms.safetensors"]["validation loss"] == rows["helm"]["validation loss"]
     assert float(rows["mine.safetensors"]["accuracy"]) < 0.8 < float(rows["kfac"]["accuracy"])
     assert ({row["seeds"] for row in rows.values()}, float(rows["kfac"]["speed-up in steps"])) == ({"2"}, 1)
 
@@ -160,7 +163,7 @@ def test_one_command_compares_helm_ones_own_weights_kfac_and_adamw_by_accuracy(t
         for printed in capsys.readouterr().out.splitlines()
         if printed.startswith("csv ") and "seed=" in printed
     } == {"sgd"}
-    assert "helm_v1" in Path("new/report.csv").read_text()
+    assert "helms.safetensors" in Path("new/report.csv").read_text()
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,8 @@ import torch
 from omegaconf import OmegaConf
 from torch import nn
 
-from tests.helpers import HELM2, ROOT, assert_same, randn, seeded
+from tests.helpers import ROOT, assert_same, randn, seeded
 from tests.kfac.forms import built
-from torchlopt import learned
 from torchlopt.experiments.muon import Muon
 from torchlopt.experiments.optimizers import build_schedule
 from torchlopt.experiments.results import Result
@@ -91,7 +90,8 @@ def test_each_task_of_the_suite_trains(command, task):
 
 
 @pytest.mark.parametrize(
-    "optimizer", ["sgd", "adamw", "muon", "soap", "schedule_free", "prodigy", "kfac", "kfac_adaptive", "helm_v1"]
+    "optimizer",
+    ["sgd", "adamw", "muon", "soap", "schedule_free", "prodigy", "kfac", "kfac_adaptive", "helm", "helm_v1"],
 )
 def test_each_optimizer_trains_from_the_same_start(command, optimizer):
     command(f"train optimizer={optimizer} steps=60 out=run")
@@ -194,9 +194,7 @@ def test_muon_gives_embeddings_and_the_head_their_own_rate_and_each_expert_its_o
 
 
 def test_what_helm_chose_is_logged(command, scalars):
-    learned.save("helm.safetensors", HELM2, HELM2.init(seeded(0)))
-    helm = "optimizer=learned optimizer._target_=torchlopt.learned.helm_optimizer.Helm optimizer.weight_decay=0.25"
-    command(f"train task=digits_mlp steps=20 log_every=10 {helm} optimizer.weights=helm.safetensors out=run")
+    command("train task=digits_mlp steps=20 log_every=10 optimizer=helm optimizer.weight_decay=0.25 out=run")
     logged = scalars("run")
     sizes = [values for tag, values in logged.items() if tag.startswith("step_size/")]
     assert len(sizes) >= 4

@@ -22,8 +22,8 @@ from torch.distributed.fsdp import fully_shard
 import torchlopt
 from tests import interpreter
 from tests.helpers import HELM2, randn, random_theta
+from torchlopt import Helm
 from torchlopt._distributed import gathered, is_sharded
-from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.learned.kernels import dispatch
 
 STEPS_A_RUN = 5

@@ -6,8 +6,7 @@ from torch import nn
 import torchlopt
 from tests.helpers import ALL_RULES, FUSED_RULES, HELM, HELM2, randn, random_theta
 from tests.kfac.forms import built
-from torchlopt import kfac
-from torchlopt.learned.helm_optimizer import Helm
+from torchlopt import Helm, kfac
 
 STEPS, ROWS = 6, 8
 X = randn(STEPS * ROWS, 5)

@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import HELM2, random_theta
 from tests.hosts.problem import STEPS, helm2, make_model, rows_of, train
-from torchlopt.learned.helm_optimizer import Helm
+from torchlopt import Helm
 
 pytestmark = pytest.mark.slow
 WEIGHTS = HELM2, random_theta(HELM2)

@@ -10,7 +10,7 @@ from torch import nn
 
 import torchlopt
 from tests.helpers import HELM, HELM2, assert_same, randn, random_theta, seeded, small_model, snapshot, train
-from torchlopt.learned.helm_optimizer import Helm
+from torchlopt import Helm
 from torchlopt.learned.rules.helm2.start import start_of
 
 THETA = random_theta(HELM2)

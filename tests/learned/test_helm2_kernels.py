@@ -6,8 +6,8 @@ from torch import nn
 
 from tests.helpers import HELM2, assert_same, randn, random_theta, seeded
 from tests.learned.test_helm_kernels import Backend, backend_fixture
+from torchlopt import Helm
 from torchlopt._tree import tree_map
-from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.learned.kernels import dispatch, loader
 
 CPU, for_devices = Backend("CPUHelm2"), backend_fixture("TorchHelm2", "TritonHelm2")

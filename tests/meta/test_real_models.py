@@ -12,9 +12,8 @@ from torch import nn
 import torchlopt
 from tests.helpers import HELM2, assert_same, randn, random_theta, seeded
 from tests.meta.problems import Operations, estimates, lopt_step, regression
-from torchlopt import learned, meta, tasks
+from torchlopt import Helm, learned, meta, tasks
 from torchlopt._tree import tree_index, tree_leaves
-from torchlopt.learned.helm_optimizer import Helm
 from torchlopt.meta.unroll.attention import FusedAttention
 
 pytestmark = pytest.mark.filterwarnings("error:Cannot replay", "error:vmap cannot")

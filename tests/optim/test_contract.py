@@ -23,7 +23,7 @@ from tests.helpers import (
     snapshot,
     train,
 )
-from torchlopt.learned.helm_optimizer import Helm
+from torchlopt import Helm
 
 # These tests choose large values, to see their effect.
 pytestmark = pytest.mark.filterwarnings(

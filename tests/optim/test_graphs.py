@@ -11,9 +11,8 @@ from torch import nn
 import torchlopt
 from tests.helpers import ALL_RULES, FUSED_RULES, HELM, HELM2, assert_same, randn, random_theta, small_model, snapshot
 from tests.optim.recorder import Ledger, Recording, capture, pretend_to_capture, tensors_in
-from torchlopt import MultiSteps, TransformOptimizer, accumulate
+from torchlopt import Helm, MultiSteps, TransformOptimizer, accumulate
 from torchlopt._tree import tree_map
-from torchlopt.learned.helm_optimizer import Helm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* skipped a", "ignore:Detected call of `lr_scheduler")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

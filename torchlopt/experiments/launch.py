@@ -26,6 +26,11 @@ from torchlopt._files import write_atomically
 from torchlopt._random import drawing_from, stream
 from torchlopt.experiments.errors import RunError
 from torchlopt.experiments.workers import end_with, tied_joblib_workers
+from torchlopt.learned.io.sources import DEFAULT_WEIGHTS, HELM_WEIGHTS
+
+OmegaConf.register_new_resolver(
+    "torchlopt.weights_for", lambda rule: HELM_WEIGHTS if rule.endswith(".Helm2") else DEFAULT_WEIGHTS, replace=True
+)
 
 
 def launch(run: Callable[[DictConfig, Path], None], config_name: str) -> None:
@@ -138,7 +143,7 @@ def check_folder_is_fixed() -> None:
     """The default folder is named by the time, which differs between ranks and restarts."""
     overrides = HydraConfig.get().overrides
     chosen = {override.partition("=")[0].lstrip("+") for override in (*overrides.task, *overrides.hydra)}
-    own_config = HydraConfig.get().job.config_name not in ("train", "meta_train", "fine_tune", "helm_v1")
+    own_config = HydraConfig.get().job.config_name not in ("train", "meta_train", "fine_tune", "helm_v1", "helm_v2")
     if "TORCHELASTIC_RUN_ID" in os.environ and not own_config and not chosen & {"out", "hydra.run.dir"}:
         raise ValueError("Under torchrun, set out=FOLDER, so that all ranks and restarts find the same checkpoint.")
 

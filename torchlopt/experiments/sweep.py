@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchlopt import learned
 from torchlopt.experiments import jobs, report, stored, train
 from torchlopt.experiments.criteria import Criterion
 from torchlopt.experiments.errors import ChangedInputError, RunError
@@ -21,13 +23,13 @@ from torchlopt.experiments.extras import missing_package, needs_extra
 from torchlopt.experiments.results import FILE_NAME
 
 _SHARED = {"threads": "1", "progress": "false", "hydra/launcher": "joblib", "rank_by": "valid_loss", "seed": "0,1,2"}
-_CONTENDERS = "adamw,muon,soap,schedule_free,prodigy,kfac,helm_v1,helm_v1_tuned"
+_CONTENDERS = "adamw,muon,soap,schedule_free,prodigy,kfac,helm,helm_v1,helm_v1_tuned"
 _EXAMPLES = """Each key=value goes to `torchlopt train -m`, whose --help lists the tasks and optimizers.
 
   torchlopt sweep small --out outputs/small
   torchlopt sweep validation optimizer=adamw,kfac optimizer.weight_decay=0,0.1 --out outputs/mine
   torchlopt sweep task=csv task.data.path=iris.csv task.data.target=species rank_by=accuracy \\
-      optimizer=helm_v1,mine.safetensors,kfac,adamw --out outputs/iris
+      optimizer=helm,mine.safetensors,kfac,adamw --out outputs/iris
   torchlopt sweep full hydra/launcher=submitit_slurm --out outputs/full
 
 The first seed tunes. Run the same command again to resume."""
@@ -49,7 +51,7 @@ def presets() -> dict[str, Overrides]:
         return {"task": ",".join(name for name in tier if role in (None, tier[name]))}
 
     return {
-        "small": narrow | {"task": "diabetes_mlp,docs_small_transformer", "optimizer": "adam,adamw,kfac,helm_v1"},
+        "small": narrow | {"task": "diabetes_mlp,docs_small_transformer", "optimizer": "adam,adamw,kfac,helm,helm_v1"},
         "full": of(small) | wide,
         **{role: of(small, role) | wide for role in ("training", "validation", "held_out")},
         "real": of(real) | narrow,
@@ -138,7 +140,8 @@ def _groups(overrides: Overrides, config_dir: str | None, are_chosen: bool) -> I
         own = {key: value for key, value in overrides.items() if key != "optimizer"}
         if (config := _optimizer_config(name, config_dir)) is None and Path(path := name.strip("'\"")).exists():
             own |= {"optimizer.weights": _quoted(path), "name": _quoted(path)}
-            name, config = "helm_v1", _optimizer_config("helm_v1", config_dir)
+            name = _option_that_runs(Path(path))
+            config = _optimizer_config(name, config_dir)
         # With no config, Hydra will say what is wrong with the name.
         lacks = set() if config is None else {key for key, setting in settings.items() if setting not in config}
         unused &= lacks
@@ -154,6 +157,14 @@ def _groups(overrides: Overrides, config_dir: str | None, are_chosen: bool) -> I
     if unused:
         raise ValueError(f"None of {overrides['optimizer']} has the key {min(unused)!r}. To add it, put + before it.")
     return (dict(own) | {"optimizer": ",".join(names)} for own, names in groups.items())
+
+
+def _option_that_runs(weights: Path) -> str:
+    # A published file may load only with the run's settings. If it is broken, the run will say so.
+    with suppress(ValueError, OSError, ImportError):
+        if isinstance(learned.load(weights)[0], learned.Helm2):
+            return "helm"
+    return "helm_v1"
 
 
 def _optimizer_config(name: str, config_dir: str | None) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from torchlopt.learned.rules.elementwise.celo2 import Celo2
 from torchlopt.learned.rules.elementwise.mlp import MLP, AdafacMLP
 from torchlopt.learned.rules.elementwise.velo import Celo, VeLO
 from torchlopt.learned.rules.helm import Helm
+from torchlopt.learned.rules.helm2 import Helm2
 from torchlopt.learned.rules.hyperparameters import (
     AggMo,
     LearnableAdam,
@@ -32,6 +33,7 @@ __all__ = [
     "Celo2",
     "GradGram",
     "Helm",
+    "Helm2",
     "LSTMController",
     "LearnableAdam",
     "LearnableSGD",

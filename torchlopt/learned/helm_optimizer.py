@@ -13,6 +13,7 @@ from torchlopt import _cuda_graph
 from torchlopt._checks import check_count
 from torchlopt._precision import WORKING_DTYPES
 from torchlopt.learned.io import Source
+from torchlopt.learned.io.sources import HELM_WEIGHTS
 from torchlopt.learned.kernels.sparse import SparseStep
 from torchlopt.learned.kernels.steps import own_state
 from torchlopt.learned.layout import marked_groups
@@ -43,7 +44,7 @@ class Helm(LearnedOptimizer):
             end. A resumed run follows this value if it differs from the one that the saved run was given.
         lr: Multiplies the steps that it finds.
         weight_decay: As AdamW's: a step removes this times the step size of each entry. By default Helm chooses.
-        weights: A weight file of the rule "helm2", or a pair `(rule, theta)`.
+        weights: "helm-v2", a weight file of the rule `Helm2`, or a pair `(rule, theta)`.
         fused: Use the fused kernel where it serves. False always runs the plain torch code.
     """
 
@@ -58,7 +59,7 @@ class Helm(LearnedOptimizer):
         *,
         lr: float | Tensor = 1.0,
         weight_decay: float | None = None,
-        weights: Source | tuple[Rule, Theta],
+        weights: Source | tuple[Rule, Theta] = HELM_WEIGHTS,
         fused: bool = True,
     ) -> None:
         groups = marked_groups(params, self._more_marks) if isinstance(params, nn.Module) else params

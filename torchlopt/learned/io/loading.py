@@ -20,8 +20,8 @@ def load(path: Source, **settings: Any) -> tuple[Rule, Theta]:
     """Read a rule and its weights. No code in a file is ever run.
 
     Args:
-        path: "helm-v1", which comes with torchlopt; a file that `save` wrote, a flax msgpack file or PyLO's
-            safetensors; a folder that holds one; or a Hugging Face id. For PyLO's VeLO, a list of both halves.
+        path: "helm-v1" or "helm-v2", which come with torchlopt; a file that `save` wrote, a flax msgpack file or
+            PyLO's safetensors; a folder that holds one; or a Hugging Face id. For PyLO's VeLO, a list of both halves.
         **settings: Replace the file's settings, or supply those that a published file lacks, such as `step_mult`.
     """
     paths, is_pylo = locate(path), False

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 # A name's weights never change: saved runs are tied to them. Better ones get a new name.
-DEFAULT_WEIGHTS = "helm-v1"
-_SHIPPED = {name: Path(__file__).parents[1] / "weights" / f"{name}.safetensors" for name in ("helm-v1",)}
+_NAMES = DEFAULT_WEIGHTS, HELM_WEIGHTS = "helm-v1", "helm-v2"
+_SHIPPED = {name: Path(__file__).parents[1] / "weights" / f"{name}.safetensors" for name in _NAMES}
 _FILE_NAMES = ("weights.safetensors", "theta.state", "model.safetensors", "params", "*.checkpoint")
 _FILE_SUFFIXES = (".safetensors", ".state", ".checkpoint", ".msgpack", ".pt", ".pth", ".bin", ".pkl", ".npz")
 _VELO_HALVES = ("Pauljanson002/VeLO_RNN", "Pauljanson002/VeLO_MLP")
