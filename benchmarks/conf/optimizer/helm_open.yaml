@@ -1,0 +1,6 @@
+# Helm, stopped with no warning.
+defaults:
+  - helm
+  - _self_
+
+num_steps: null
