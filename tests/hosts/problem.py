@@ -54,6 +54,7 @@ MORE_KFAC = {
     ),
 }
 BUILDERS = OPTIMIZERS | MORE_RULES | MORE_KFAC | {"adamw": lambda model: torch.optim.AdamW(model.parameters(), 0.01)}
+BUILDERS["helm2_with_length"] = lambda model: helm2(model, STEPS)
 
 
 def rows_of(step):

@@ -178,6 +178,7 @@ TRAINERS = ("accelerate", "hugging_face", "lightning")
 SHARDED_RUNS = [
     ("helm", "SHARDED", "k"),
     ("helm", "FULL", "wrapped"),
+    ("helm2_with_length", "SHARDED", "k"),
     ("learned", "SHARDED", "wrapped"),
     ("transform", "FULL", "k"),
 ]

@@ -9,7 +9,9 @@ from accelerate.state import AcceleratorState
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
+from tests.helpers import HELM2, random_theta
 from tests.hosts import trainers
+from torchlopt import Helm
 
 
 class ShardedLit(trainers.Lit):
@@ -46,6 +48,8 @@ def with_lightning(name, folder, saved, **how):
 @accelerates_fsdp_on_cpus()
 def with_hugging_face(name, folder, saved, wrapped=0, **how):
     def recipe(model):
+        if name == "helm2_with_length":
+            return Helm, {"weights": (HELM2, random_theta(HELM2))}
         # The Trainer refuses `optimizers=` here. It takes anything but an optimizer's class for a factory's.
         return lambda: lambda model: trainers.optimizer_for(name, model, wrapped), {}
 
