@@ -37,6 +37,11 @@ train:
     hidden_sizes: [48, 48]
     batch_size: 256
   long_mlp: {_target_: torchlopt.tasks.image_mlp, data: *quarter, hidden_sizes: [24, 24, 24], batch_size: 32}
+  many_passes:
+    _target_: torchlopt.tasks.image_mlp
+    data: {_target_: torchlopt.experiments.miniatures.few_images, data: *half, rows: 8192}
+    hidden_sizes: [32, 32]
+    batch_size: 64
   digits_mlp:
     _target_: torchlopt.tasks.image_mlp
     data: {_target_: torchlopt.tasks.load_digits}
@@ -68,5 +73,6 @@ episodes:
   autoencoder: {min_length: 100, max_length: 2000, step_factor: tensor}
   large_batch_mlp: {min_length: 50, max_length: 2000}
   long_mlp: {min_length: 1000, max_length: 10000, length_known_at: 0.8}
+  many_passes: {min_length: 500, max_length: 5000}
   digits_mlp: {min_length: 100, max_length: 3000}
   regression: {min_length: 30, max_length: 2000, length_known_at: 1.0}

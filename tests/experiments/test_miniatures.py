@@ -7,6 +7,7 @@ from omegaconf import OmegaConf
 from tests.helpers import ROOT, seeded
 from torchlopt.experiments import miniatures
 from torchlopt.experiments.sweep import presets
+from torchlopt.tasks import load_digits
 
 TASKS = OmegaConf.load(ROOT / "conf/tasks/helm2.yaml")
 
@@ -24,6 +25,13 @@ def test_they_share_no_data_and_no_model_with_the_held_out_tasks():
     held_out = set().union(*(sources(OmegaConf.load(ROOT / f"conf/task/{name}.yaml")) for name in names))
     assert len(held_out) == 3
     assert not held_out & sources(TASKS.train)
+
+
+def test_few_images_cuts_the_training_split_alone():
+    whole = load_digits()
+    few = miniatures.few_images(whole, 10)
+    assert all(part.equal(full[:10]) for part, full in zip(few.train, whole.train, strict=True))
+    assert few.valid is whole.valid
 
 
 def test_made_up_ratings_can_be_fitted_down_to_their_noise():
