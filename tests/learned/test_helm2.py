@@ -283,3 +283,17 @@ def test_trained_matrices_start_with_far_smaller_steps_and_a_new_head_does_not()
     (fresh, head), (trained, new_head) = first_steps(0), first_steps(0.01)
     assert trained < fresh / 10
     assert new_head == pytest.approx(head, rel=0.2)
+
+
+@either_path
+@pytest.mark.parametrize(("layers", "factor"), [(38, 1), (158, 1 / 2), (400, 6**-0.5)])
+def test_a_deep_model_takes_smaller_steps_but_for_its_table_and_its_head(fused, layers, factor):
+    def first_steps(layers):
+        model = nn.Sequential(nn.Embedding(4, 4), *(nn.Linear(4, 4) for _ in range(layers + 1)))
+        for param in model.parameters():
+            param.data, param.grad = randn(*param.shape).float(), randn(*param.shape, seed=1).float()
+        (optimizer := Helm(model, weights=HAND_MADE, fused=fused)).step()
+        return [optimizer.stats[name]["step_size"] for name in ("0.weight", f"{layers + 1}.weight", "1.weight")]
+
+    table, head, hidden = first_steps(1)
+    assert first_steps(layers) == pytest.approx([table, head, factor * hidden], rel=1e-5)

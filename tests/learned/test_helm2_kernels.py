@@ -95,6 +95,10 @@ def test_all_round_half_precision_with_the_same_draws(for_devices, dtype):
             assert (param != found[name].cpu()).float().mean() < 0.1, name
 
 
+def test_all_shrink_the_steps_of_a_deep_model_alike(for_devices):
+    for_devices.check(for_devices.tensors([(2, 3)] * 50 + [(3,)]), 1)
+
+
 def test_sides_of_many_blocks_are_summed_in_parts(for_devices):
     for_devices.check(for_devices.tensors([(8200, 8), (3, 2100)]), 2)
 

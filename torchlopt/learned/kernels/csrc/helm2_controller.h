@@ -74,7 +74,7 @@ inline void observe(Steered& tensor) {
 struct Model {
   const float* weights;
   Index hidden_size;
-  float pooled[kPooled], trained, level, cooled, warmup;
+  float pooled[kPooled], trained, log_depth, level, cooled, warmup;
 };
 
 inline void decide(Steered& tensor, const Model& model) {
@@ -105,7 +105,7 @@ inline void decide(Steered& tensor, const Model& model) {
   const float matrix = (is_by_row ? -4.7f : -5.4f) - 0.75f * width + 0.5f * stature;
   const float fresh = is_vector ? -3.9f - 0.5f * width : is_table ? -3.7f + 0.25f * stature : matrix;
   const float relative = -5.7f - 0.5f * width + 0.5f * std::log(signals.first_square + 1e-12f);
-  const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained);
+  const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained) - (is_table || signals.is_output > 0 ? 0 : model.log_depth);
   Controls& controls = tensor.controls;
   signals.gain = toward(signals.gain, 1.5f * out[0], 2 / (age + 6));
   signals.step = controls.step = std::exp(guess + signals.gain + 0.5f * out[1]) * model.level * std::min((age + 1) / model.warmup, 1.0f);
@@ -120,7 +120,7 @@ inline void decide(Steered& tensor, const Model& model) {
 
 inline void steer(const Call& call, Index particle, Steered* begin, Steered* end) {
   const Index hidden_size = call.hidden_size;
-  Model model{call.weights + particle * helm::weight_count(hidden_size, kInputs, kOutputs), hidden_size, {}, 0, 0, 0, 0};
+  Model model{call.weights + particle * helm::weight_count(hidden_size, kInputs, kOutputs), hidden_size, {}, 0, 0, 0, 0, 0};
   float shares = 0, matrices = 0, trained = 0;
   for (Steered* tensor = begin; tensor != end; ++tensor) {
     observe(*tensor);
@@ -132,6 +132,7 @@ inline void steer(const Call& call, Index particle, Steered* begin, Steered* end
   }
   for (float& input : model.pooled) input /= shares;
   model.trained = std::clamp(4 * trained / std::max(matrices, 1.0f) - 0.6f, 0.0f, 1.0f);
+  model.log_depth = 0.5f * std::log(std::clamp(matrices / 40, 1.0f, 6.0f));
   model.level = level_of(call, particle);
   model.cooled = bounded(std::log(model.level / open_level(call.counts[particle])), 2);
   model.warmup = call.warmup[particle];

@@ -138,6 +138,7 @@ def steer(
     aim, step, momentum, lookahead, decay, moments, damping = outputs.unbind(1)
     gain = torch.lerp(signals.gain, 1.5 * aim, 2 / (age + 6))
     guess = _log_guess(signals, is_vector, is_by_row, size, stature, trained)
+    guess = guess - torch.where(is_table | (signals.is_output > 0), 0, _log_depth(is_vector, size.dtype))
     step = (guess + gain + 0.5 * step).exp() * level * ((age + 1) / plan.warmup).clamp_max(1)
     momentum_rate = torch.where(is_table, 1, torch.sigmoid(1.5 * momentum - 2))
     decay = torch.where(signals.weight_decay < 0, 0.03 * (2 * decay).clamp_max(4).exp(), signals.weight_decay)
@@ -190,6 +191,11 @@ def _trained(signals: Signals, is_vector: Tensor) -> Tensor:
     is_matrix = (~is_vector).to(signals.age.dtype)
     share = (torch.sigmoid(signals.correlation - 8) * is_matrix).sum() / is_matrix.sum().clamp_min(1)
     return (4 * share - 0.6).clamp(0, 1) * torch.where(is_vector, 1, torch.sigmoid(2 * signals.irregularity - 10))
+
+
+def _log_depth(is_vector: Tensor, dtype: torch.dtype) -> Tensor:
+    """The changes of many layers add up. The cap is for mixtures, whose many matrices stand side by side."""
+    return 0.5 * ((~is_vector).sum().to(dtype) / 40).clamp(1, 6).log()
 
 
 def _log_guess(

@@ -21,7 +21,7 @@ GRAD_SIZE, SLOW_LOG, PULL, RUN_PULL, AGREEMENT = columns_of(Signals, "grad_size 
 RESPONSE, GAIN, STEP, MOMENTUM, DECAY = columns_of(Signals, "response gain step momentum decay")
 _TENSOR_ROW, _SIGNALS, _POOLED = map(tl.constexpr, (len(TensorRow._fields), len(Signals._fields), 6))
 # `observe` leaves each job's signals, its inputs that are pooled, and its parameter's mean square. Of each particle
-# it leaves the means of those inputs, and how far the model was trained.
+# it leaves the means of those inputs, how far the model was trained, and its depth.
 _PARAM_SQUARE = _SIGNALS + _POOLED
 OBSERVED_ROW, MODEL_ROW = _PARAM_SQUARE + 1, tl.constexpr(8)
 _VECTOR, _TALL, _OUTPUTS = map(tl.constexpr, (int(Kind.VECTOR), int(Kind.TALL), controller.OUTPUTS))
@@ -115,7 +115,9 @@ def observe(tensors, tensor_count, sums, observed, models, controls, finite):
         totals += tl.where(place == _POOLED, tl.sum(is_matrix * _sigmoid(tl.load(old + CORRELATION) - 8)), 0.0)
         shares, matrices = shares + tl.sum(share), matrices + tl.sum(is_matrix)
     trained = tl.minimum(tl.maximum(4 * totals / tl.maximum(matrices, 1.0) - 0.6, 0.0), 1.0)
-    tl.store(models + particle * MODEL_ROW + place, tl.where(place == _POOLED, trained, totals / shares))
+    log_depth = 0.5 * tl.log(tl.minimum(tl.maximum(matrices / 40, 1.0), 6.0))
+    model = tl.where(place < _POOLED, totals / shares, tl.where(place == _POOLED, trained, log_depth))
+    tl.store(models + particle * MODEL_ROW + place, model)
     tl.store(finite + particle, failures == 0)
 
 
@@ -171,6 +173,7 @@ def steer(
     fresh = tl.where(is_vector, -3.9 - 0.5 * width, tl.where(is_table, -3.7 + 0.25 * stature, matrix))
     relative = -5.7 - 0.5 * width + 0.5 * tl.log(first_square + 1e-12)
     guess = toward(fresh, tl.where(is_vector, fresh - 2.3, relative), trained)
+    guess -= tl.where(is_table | (tl.load(own + IS_OUTPUT) > 0), 0.0, tl.load(model + _POOLED + 1))
     gain = toward(tl.load(old + GAIN), 1.5 * column_of(out, 0), 2 / (age + 6))
     step = (
         tl.exp(guess + gain + 0.5 * column_of(out, 1))
