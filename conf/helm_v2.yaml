@@ -7,7 +7,7 @@ defaults:
   - override outer_optimizer: adamw_cosine
   - _self_
 
-steps: 600
+steps: 540
 lr: 0.01
 device: cpu
 threads: 1
