@@ -269,7 +269,7 @@ def test_no_usual_initialiser_looks_trained(shape, initialise):
     assert start_of(values).correlation < 5
 
 
-def test_trained_matrices_start_with_far_smaller_steps_and_a_new_head_does_not():
+def test_trained_matrices_start_with_far_smaller_steps_and_decay_and_a_new_head_does_not():
     def first_steps(shared_directions):
         model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128), nn.Linear(128, 3))
         for seed, layer in enumerate(model):
@@ -278,11 +278,22 @@ def test_trained_matrices_start_with_far_smaller_steps_and_a_new_head_does_not()
                 layer.weight.data += shared_directions * randn(128, 4, seed=5).float() @ randn(4, 128, seed=6).float()
         model(torch.ones(128)).sum().backward()
         (optimizer := helm(model, weights=HAND_MADE)).step()
-        return [optimizer.stats[f"{layer}.weight"]["step_size"] for layer in (0, 2)]
+        return [optimizer.stats[f"{layer}.weight"] for layer in (0, 2)]
 
     (fresh, head), (trained, new_head) = first_steps(0), first_steps(0.01)
-    assert trained < fresh / 10
-    assert new_head == pytest.approx(head, rel=0.2)
+    assert trained["step_size"] < fresh["step_size"] / 10
+    assert trained["weight_decay"] < fresh["weight_decay"] / 5
+    assert new_head["step_size"] == pytest.approx(head["step_size"], rel=0.2)
+
+
+@either_path
+def test_only_hidden_matrices_start_with_the_strong_decay(fused):
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
+    for param in model.parameters():
+        param.data, param.grad = randn(*param.shape).float(), randn(*param.shape, seed=1).float()
+    (optimizer := helm(model, weights=HAND_MADE, fused=fused)).step()
+    found = {name: stats["weight_decay"] for name, stats in optimizer.stats.items()}
+    assert found == pytest.approx(dict.fromkeys(found, 0.03) | {"1.weight": 0.3}, rel=0.01)
 
 
 @either_path

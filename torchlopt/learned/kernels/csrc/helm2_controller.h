@@ -105,14 +105,16 @@ inline void decide(Steered& tensor, const Model& model) {
   const float matrix = (is_by_row ? -4.7f : -5.4f) - 0.75f * width + 0.5f * stature;
   const float fresh = is_vector ? -3.9f - 0.5f * width : is_table ? -3.7f + 0.25f * stature : matrix;
   const float relative = -5.7f - 0.5f * width + 0.5f * std::log(signals.first_square + 1e-12f);
-  const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained) - (is_table || signals.is_output > 0 ? 0 : model.log_depth);
+  const bool is_at_an_end = is_table || signals.is_output > 0;
+  const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained) - (is_at_an_end ? 0 : model.log_depth);
   Controls& controls = tensor.controls;
   signals.gain = toward(signals.gain, 1.5f * out[0], 2 / (age + 6));
   signals.step = controls.step = std::exp(guess + signals.gain + 0.5f * out[1]) * model.level * std::min((age + 1) / model.warmup, 1.0f);
   controls.momentum_rate = is_table ? 1 : sigmoid(1.5f * out[2] - 2);
   signals.momentum = 1 - controls.momentum_rate;
   controls.lookahead = sigmoid(2 * out[3] - 3);
-  signals.decay = controls.decay = signals.weight_decay < 0 ? 0.03f * std::exp(std::min(2 * out[4], 4.0f)) : signals.weight_decay;
+  const float log_decay = 2 * out[4] + (is_at_an_end || is_vector ? 0 : 2.3f * (1 - trained));
+  signals.decay = controls.decay = signals.weight_decay < 0 ? 0.03f * std::exp(std::min(log_decay, 4.0f)) : signals.weight_decay;
   controls.idle_decay = std::max(signals.weight_decay, 0.0f);
   controls.moments_rate = sigmoid(2 * out[5] - 3);
   controls.damping = 0.003f * std::exp(2 * out[6]);

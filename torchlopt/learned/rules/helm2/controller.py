@@ -138,10 +138,13 @@ def steer(
     aim, step, momentum, lookahead, decay, moments, damping = outputs.unbind(1)
     gain = torch.lerp(signals.gain, 1.5 * aim, 2 / (age + 6))
     guess = _log_guess(signals, is_vector, is_by_row, size, stature, trained)
-    guess = guess - torch.where(is_table | (signals.is_output > 0), 0, _log_depth(is_vector, size.dtype))
+    is_at_an_end = is_table | (signals.is_output > 0)
+    guess = guess - torch.where(is_at_an_end, 0, _log_depth(is_vector, size.dtype))
     step = (guess + gain + 0.5 * step).exp() * level * ((age + 1) / plan.warmup).clamp_max(1)
     momentum_rate = torch.where(is_table, 1, torch.sigmoid(1.5 * momentum - 2))
-    decay = torch.where(signals.weight_decay < 0, 0.03 * (2 * decay).clamp_max(4).exp(), signals.weight_decay)
+    # Fresh hidden matrices get 10 times the decay, which curbs overfitting. In the rest that much spoils the fit.
+    log_decay = 2 * decay + torch.where(is_at_an_end | is_vector, 0, 2.3 * (1 - trained))
+    decay = torch.where(signals.weight_decay < 0, 0.03 * log_decay.clamp_max(4).exp(), signals.weight_decay)
     return signals._replace(gain=gain, step=step, momentum=1 - momentum_rate, decay=decay), Controls(
         scale,
         step,

@@ -173,7 +173,8 @@ def steer(
     fresh = tl.where(is_vector, -3.9 - 0.5 * width, tl.where(is_table, -3.7 + 0.25 * stature, matrix))
     relative = -5.7 - 0.5 * width + 0.5 * tl.log(first_square + 1e-12)
     guess = toward(fresh, tl.where(is_vector, fresh - 2.3, relative), trained)
-    guess -= tl.where(is_table | (tl.load(own + IS_OUTPUT) > 0), 0.0, tl.load(model + _POOLED + 1))
+    is_at_an_end = is_table | (tl.load(own + IS_OUTPUT) > 0)
+    guess -= tl.where(is_at_an_end, 0.0, tl.load(model + _POOLED + 1))
     gain = toward(tl.load(old + GAIN), 1.5 * column_of(out, 0), 2 / (age + 6))
     step = (
         tl.exp(guess + gain + 0.5 * column_of(out, 1))
@@ -182,7 +183,8 @@ def steer(
     )
     momentum_rate = tl.where(is_table, 1.0, _sigmoid(1.5 * column_of(out, 2) - 2))
     given, moments_rate = tl.load(own + WEIGHT_DECAY), _sigmoid(2 * column_of(out, 5) - 3)
-    decay = tl.where(given < 0, 0.03 * tl.exp(tl.minimum(2 * column_of(out, 4), 4.0)), given)
+    log_decay = 2 * column_of(out, 4) + tl.where(is_at_an_end | is_vector, 0.0, 2.3 * (1 - trained))
+    decay = tl.where(given < 0, 0.03 * tl.exp(tl.minimum(log_decay, 4.0)), given)
     turn = age.to(tl.int64)
     later = tl.where(turn % 4 == 0, tl.maximum(4 * moments_rate / (1 + 3 * moments_rate), 4 / (age + 28)), 0.0)
     row = (
