@@ -75,12 +75,16 @@ def test_a_weight_file_holds_its_rule_and_fits_its_state_dict(name, rule, tmp_pa
     assert_goes_on(f"learned_{name}", resumed(f"learned_{name}", partial(runs.given, from_file)))
 
 
-def test_helm_v1s_file_is_the_released_one():
-    (path,) = Path(torchlopt.__file__).parent.rglob("helm-v1.safetensors")
-    assert (
-        hashlib.sha256(path.read_bytes()).hexdigest()
-        == "26b3e6ed2768455becfac5f258f7e0c0d60b072a9d0da3fc75c11ebf12112617"
-    )
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("helm-v1", "26b3e6ed2768455becfac5f258f7e0c0d60b072a9d0da3fc75c11ebf12112617"),
+        ("helm-v2", "1a467cae1b5b76ed323379413ee558c9d087b5df2dd867abf54299f1472d4cec"),
+    ],
+)
+def test_a_shipped_file_is_the_released_one(name, digest):
+    (path,) = Path(torchlopt.__file__).parent.rglob(f"{name}.safetensors")
+    assert hashlib.sha256(path.read_bytes()).hexdigest() == digest
 
 
 @pytest.mark.filterwarnings("ignore:.*skipped")

@@ -142,7 +142,7 @@ def steer(
     guess = guess - torch.where(is_at_an_end, 0, _log_depth(is_vector, size.dtype))
     step = (guess + gain + 0.5 * step).exp() * level * ((age + 1) / plan.warmup).clamp_max(1)
     momentum_rate = torch.where(is_table, 1, torch.sigmoid(1.5 * momentum - 2))
-    # Fresh hidden matrices get 10 times the decay, which curbs overfitting. In the rest that much spoils the fit.
+    # Fresh hidden matrices get 10 times the decay, against overfitting. It spoils the fit in vectors and at the ends.
     log_decay = 2 * decay + torch.where(is_at_an_end | is_vector, 0, 2.3 * (1 - trained))
     decay = torch.where(signals.weight_decay < 0, 0.03 * log_decay.clamp_max(4).exp(), signals.weight_decay)
     return signals._replace(gain=gain, step=step, momentum=1 - momentum_rate, decay=decay), Controls(
