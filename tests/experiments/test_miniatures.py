@@ -9,7 +9,7 @@ from torchlopt.experiments import miniatures
 from torchlopt.experiments.sweep import presets
 from torchlopt.tasks import load_digits
 
-TASKS = OmegaConf.load(ROOT / "conf/tasks/helm2.yaml")
+STAGES = [OmegaConf.load(ROOT / f"conf/tasks/{name}.yaml") for name in ("helm2", "helm2_wide")]
 
 
 def sources(config):
@@ -24,7 +24,7 @@ def test_they_share_no_data_and_no_model_with_the_held_out_tasks():
     names = presets()["real_held_out"]["task"].split(",")
     held_out = set().union(*(sources(OmegaConf.load(ROOT / f"conf/task/{name}.yaml")) for name in names))
     assert len(held_out) == 3
-    assert not held_out & sources(TASKS.train)
+    assert not any(held_out & sources(stage.train) for stage in STAGES)
 
 
 def test_few_images_cuts_the_training_split_alone():

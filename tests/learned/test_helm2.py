@@ -308,3 +308,29 @@ def test_a_deep_model_takes_smaller_steps_but_for_its_table_and_its_head(fused, 
 
     table, head, hidden = first_steps(1)
     assert first_steps(layers) == pytest.approx([table, head, factor * hidden], rel=1e-5)
+
+
+@either_path
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_positions_keep_pace_with_tied_tokens(fused, is_tied):
+    model = nn.ModuleDict({"tokens": nn.Embedding(300, 128), "positions": nn.Embedding(8, 128)})
+    model["head"] = nn.Linear(128, 300, bias=False)
+    if is_tied:
+        model["head"].weight = model["tokens"].weight
+    for param in model.parameters():
+        param.data, param.grad = 0.02 * randn(*param.shape).float(), randn(*param.shape, seed=1).float()
+    (optimizer := helm(model, weights=HAND_MADE, fused=fused)).step()
+    tokens, positions = (optimizer.stats[f"{name}.weight"]["step_size"] for name in ("tokens", "positions"))
+    assert positions == pytest.approx(tokens, rel=0.05)
+    if not is_tied:
+        assert tokens > 4 * optimizer.stats["head.weight"]["step_size"]
+
+
+@either_path
+def test_a_hidden_matrixs_first_step_goes_as_one_over_its_width(fused):
+    def first_step(width):
+        param = nn.Parameter(randn(width, width).float() / math.sqrt(width))
+        step_with(optimizer := helm([("w", param)], weights=HAND_MADE, fused=fused), param, torch.ones_like(param))
+        return optimizer.stats["w"]["step_size"]
+
+    assert first_step(512) == pytest.approx(first_step(128) / 4, rel=0.02)

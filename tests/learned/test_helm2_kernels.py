@@ -99,6 +99,23 @@ def test_all_shrink_the_steps_of_a_deep_model_alike(for_devices):
     for_devices.check(for_devices.tensors([(2, 3)] * 50 + [(3,)]), 1)
 
 
+def test_all_slow_a_table_beside_a_tied_one_alike(for_devices):
+    def table_after_a_step(backend, is_tied):
+        params = list(map(nn.Parameter, backend.tensors([(130, 64), (4, 64)])))
+        groups = [
+            {"params": params[:1], "embedding": is_tied, "output": True},
+            {"params": params[1:], "embedding": True},
+        ]
+        optimizer = Helm(groups, 20, weights=(HELM2, THETA), fused=backend.is_fused)
+        backend.steps(params, optimizer, [backend.tensors([(130, 64), (4, 64)], 1)])
+        return params[1].detach().cpu()
+
+    found = table_after_a_step(for_devices, True)
+    assert not found.allclose(table_after_a_step(for_devices, False), atol=1e-3)
+    with dispatch.triton_anywhere(False):
+        torch.testing.assert_close(found, table_after_a_step(CPU, True))
+
+
 def test_sides_of_many_blocks_are_summed_in_parts(for_devices):
     for_devices.check(for_devices.tensors([(8200, 8), (3, 2100)]), 2)
 

@@ -11,7 +11,7 @@ constexpr int kInputs = 24, kPooled = 6, kOutputs = 7;
 constexpr float kLeastSize = 1e-35f;
 
 struct Signals {
-  float first_square, correlation, irregularity, is_output, is_table, weight_decay, age, grad_size, slow_log;
+  float first_square, correlation, irregularity, is_output, is_table, is_tied, weight_decay, age, grad_size, slow_log;
   float pull, run_pull, agreement, response, gain, step, momentum, decay;
 };
 
@@ -75,6 +75,7 @@ struct Model {
   const float* weights;
   Index hidden_size;
   float pooled[kPooled], trained, log_depth, level, cooled, warmup;
+  bool has_tied;
 };
 
 inline void decide(Steered& tensor, const Model& model) {
@@ -102,8 +103,8 @@ inline void decide(Steered& tensor, const Model& model) {
   float inputs[kInputs], out[kOutputs];
   std::copy(std::begin(rest), std::end(rest), std::copy_n(model.pooled, kPooled, std::copy_n(tensor.pooled, kPooled, inputs)));
   helm::run_network(model.weights, model.hidden_size, inputs, out);
-  const float matrix = (is_by_row ? -4.7f : -5.4f) - 0.75f * width + 0.5f * stature;
-  const float fresh = is_vector ? -3.9f - 0.5f * width : is_table ? -3.7f + 0.25f * stature : matrix;
+  const float matrix = (is_by_row ? -4.7f : -5.4f - 0.25f * std::max(width, 0.0f)) - 0.75f * width + 0.5f * stature;
+  const float fresh = is_vector ? -3.9f - 0.5f * width : is_table && !model.has_tied ? -3.7f + 0.25f * stature : matrix;
   const float relative = -5.7f - 0.5f * width + 0.5f * std::log(signals.first_square + 1e-12f);
   const bool is_at_an_end = is_table || signals.is_output > 0;
   const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained) - (is_at_an_end ? 0 : model.log_depth);
@@ -122,13 +123,14 @@ inline void decide(Steered& tensor, const Model& model) {
 
 inline void steer(const Call& call, Index particle, Steered* begin, Steered* end) {
   const Index hidden_size = call.hidden_size;
-  Model model{call.weights + particle * helm::weight_count(hidden_size, kInputs, kOutputs), hidden_size, {}, 0, 0, 0, 0, 0};
+  Model model{call.weights + particle * helm::weight_count(hidden_size, kInputs, kOutputs), hidden_size, {}, 0, 0, 0, 0, 0, false};
   float shares = 0, matrices = 0, trained = 0;
   for (Steered* tensor = begin; tensor != end; ++tensor) {
     observe(*tensor);
     const bool is_vector = tensor->record->kind == kVector;
     const float share = is_vector ? 0.1f : 1;
     shares += share;
+    model.has_tied |= tensor->signals->is_tied > 0;
     for (int input = 0; input < kPooled; ++input) model.pooled[input] += share * tensor->pooled[input];
     if (!is_vector) matrices += 1, trained += sigmoid(tensor->signals->correlation - 8);
   }

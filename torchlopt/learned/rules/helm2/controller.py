@@ -25,7 +25,7 @@ class Signals(NamedTuple):
     """What a tensor remembers. The first three are `Start`'s.
 
     Attributes:
-        is_output, is_table: 1 or 0.
+        is_output, is_table, is_tied: 1 or 0. A tied tensor is an output layer that is looked up too.
         weight_decay: The user's, or below 0 if the controller chooses it.
         age: Its number of steps.
         grad_size: A running mean of the gradient's mean absolute value, which no one batch can move far.
@@ -43,6 +43,7 @@ class Signals(NamedTuple):
     irregularity: Tensor
     is_output: Tensor
     is_table: Tensor
+    is_tied: Tensor
     weight_decay: Tensor
     age: Tensor
     grad_size: Tensor
@@ -206,7 +207,9 @@ def _log_guess(
 ) -> Tensor:
     """Of the step at a level of 1. A trained matrix's is a share of its entries' size."""
     width = (size / 64).log()
-    matrix = torch.where(is_by_row, -4.7, -5.4) - 0.75 * width + 0.5 * stature
-    fresh = torch.where(is_vector, -3.9 - 0.5 * width, torch.where(signals.is_table > 0, -3.7 + 0.25 * stature, matrix))
+    matrix = torch.where(is_by_row, -4.7, -5.4 - 0.25 * width.relu()) - 0.75 * width + 0.5 * stature
+    # A tied table takes an output layer's small steps. Positions that grew faster would drown out its tokens.
+    is_free_table = (signals.is_table > 0) & (signals.is_tied.sum() == 0)
+    fresh = torch.where(is_vector, -3.9 - 0.5 * width, torch.where(is_free_table, -3.7 + 0.25 * stature, matrix))
     relative = -5.7 - 0.5 * width + 0.5 * (signals.first_square + 1e-12).log()
     return torch.lerp(fresh, torch.where(is_vector, fresh - 2.3, relative), trained)

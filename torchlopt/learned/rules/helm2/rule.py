@@ -75,7 +75,8 @@ class Helm2(TensorwiseRule):
         if param.numel():
             is_output = marks.output or (geometry.kind is Kind.TALL and geometry.columns >= BLOCK)
             start = start_of(param.reshape(geometry.shape)[0])
-            told = [torch.full_like(start[0], each) for each in (is_output, geometry.kind is Kind.TABLE, -1)]
+            flags = is_output, geometry.kind is Kind.TABLE, marks.output and marks.embedding
+            told = [torch.full_like(start[0], each) for each in (*flags, -1)]
             state["signals"] = torch.cat([torch.stack([*start, *told]), state["signals"][len(start) + len(told) :]])
         return state
 

@@ -16,14 +16,14 @@ from torchlopt.learned.rules.helm2.geometry import Kind
 TENSORS_AT_ONCE, STEERED_AT_ONCE = tl.constexpr(128), tl.constexpr(16)
 KIND, MATRICES, ROWS, COLUMNS, SAMPLE, SIGNALS = columns_of(TensorRow, " ".join(TensorRow._fields))
 FIRST_SQUARE, CORRELATION, IRREGULARITY = columns_of(Signals, "first_square correlation irregularity")
-IS_OUTPUT, IS_TABLE, WEIGHT_DECAY, AGE = columns_of(Signals, "is_output is_table weight_decay age")
+IS_OUTPUT, IS_TABLE, IS_TIED, WEIGHT_DECAY, AGE = columns_of(Signals, "is_output is_table is_tied weight_decay age")
 GRAD_SIZE, SLOW_LOG, PULL, RUN_PULL, AGREEMENT = columns_of(Signals, "grad_size slow_log pull run_pull agreement")
 RESPONSE, GAIN, STEP, MOMENTUM, DECAY = columns_of(Signals, "response gain step momentum decay")
 _TENSOR_ROW, _SIGNALS, _POOLED = map(tl.constexpr, (len(TensorRow._fields), len(Signals._fields), 6))
 # `observe` leaves each job's signals, its inputs that are pooled, and its parameter's mean square. Of each particle
-# it leaves the means of those inputs, how far the model was trained, and its depth.
+# it leaves the means of those inputs, how far the model was trained, its depth, and whether it has a tied tensor.
 _PARAM_SQUARE = _SIGNALS + _POOLED
-OBSERVED_ROW, MODEL_ROW = _PARAM_SQUARE + 1, tl.constexpr(8)
+OBSERVED_ROW, MODEL_ROW = _PARAM_SQUARE + 1, tl.constexpr(16)
 _VECTOR, _TALL, _OUTPUTS = map(tl.constexpr, (int(Kind.VECTOR), int(Kind.TALL), controller.OUTPUTS))
 _LEAST_SIZE, _MOST_SUM = tl.constexpr(controller.LEAST_SIZE), tl.constexpr(controller.MOST_SUM)
 
@@ -70,7 +70,7 @@ def _elements(tensor, COLUMN: tl.constexpr):
 def observe(tensors, tensor_count, sums, observed, models, controls, finite):
     """One program for each particle. It changes no state, since the step may yet be refused."""
     particle, place = tl.program_id(0).to(tl.int64), tl.arange(0, MODEL_ROW)
-    totals, shares, matrices, failures = tl.zeros((MODEL_ROW,), tl.float32), 0.0, 0.0, 0
+    totals, shares, matrices, tied, failures = tl.zeros((MODEL_ROW,), tl.float32), 0.0, 0.0, 0.0, 0
     for first in range(0, tensor_count, TENSORS_AT_ONCE):
         exists, job, tensor, old = _lanes(tensors, particle, first, tensor_count, TENSORS_AT_ONCE)
         total, new, watched = sums + job * SUMS_ROW, observed + job * OBSERVED_ROW, _elements(tensor, SAMPLE)
@@ -114,10 +114,11 @@ def observe(tensors, tensor_count, sums, observed, models, controls, finite):
             totals += tl.where(place == column, tl.sum(share * pooled[column]), 0.0)
         totals += tl.where(place == _POOLED, tl.sum(is_matrix * _sigmoid(tl.load(old + CORRELATION) - 8)), 0.0)
         shares, matrices = shares + tl.sum(share), matrices + tl.sum(is_matrix)
+        tied += tl.sum(tl.load(old + IS_TIED))
     trained = tl.minimum(tl.maximum(4 * totals / tl.maximum(matrices, 1.0) - 0.6, 0.0), 1.0)
     log_depth = 0.5 * tl.log(tl.minimum(tl.maximum(matrices / 40, 1.0), 6.0))
     model = tl.where(place < _POOLED, totals / shares, tl.where(place == _POOLED, trained, log_depth))
-    tl.store(models + particle * MODEL_ROW + place, model)
+    tl.store(models + particle * MODEL_ROW + place, tl.where(place == _POOLED + 2, tied, model))
     tl.store(finite + particle, failures == 0)
 
 
@@ -169,8 +170,9 @@ def steer(
         bounded(tl.log(level / open_level), 2.0) + each,
     )
     out = network(weights + particle * weight_count, inputs, hidden_size, HIDDEN, _OUTPUTS)
-    matrix = tl.where(is_by_row, -4.7, -5.4) - 0.75 * width + 0.5 * stature
-    fresh = tl.where(is_vector, -3.9 - 0.5 * width, tl.where(is_table, -3.7 + 0.25 * stature, matrix))
+    matrix = tl.where(is_by_row, -4.7, -5.4 - 0.25 * tl.maximum(width, 0.0)) - 0.75 * width + 0.5 * stature
+    is_free_table = is_table & (tl.load(model + _POOLED + 2) + each == 0)
+    fresh = tl.where(is_vector, -3.9 - 0.5 * width, tl.where(is_free_table, -3.7 + 0.25 * stature, matrix))
     relative = -5.7 - 0.5 * width + 0.5 * tl.log(first_square + 1e-12)
     guess = toward(fresh, tl.where(is_vector, fresh - 2.3, relative), trained)
     is_at_an_end = is_table | (tl.load(own + IS_OUTPUT) > 0)
