@@ -46,15 +46,31 @@ def without_feedback():
 
 @either_path
 @pytest.mark.parametrize("is_marked", [True, False])
-def test_only_the_rows_that_are_looked_up_move(fused, is_marked):
-    table = nn.Embedding(300, 4)
-    optimizer = helm(table if is_marked else table.parameters(), fused=fused)
+@pytest.mark.parametrize(("is_sparse", "weight_decay"), [(False, 0), (True, None)])
+def test_only_the_rows_that_are_looked_up_move(fused, is_marked, is_sparse, weight_decay):
+    table = nn.Embedding(300, 4, sparse=is_sparse)
+    optimizer = helm(table if is_marked else table.parameters(), weight_decay=weight_decay, fused=fused)
     for rows in ([0, 1], [1, 2], [7]):
         before = table.weight.detach().clone()
         optimizer.zero_grad()
         table(torch.tensor(rows)).square().sum().backward()
         optimizer.step()
         assert (table.weight != before).any(1).nonzero().flatten().tolist() == rows
+
+
+@either_path
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_its_own_decay_reaches_the_idle_rows_of_a_fresh_table_alone(fused, is_trained):
+    table = nn.Embedding(300, 128)
+    table.weight.data = (randn(300, 128) + is_trained * randn(300, 4, seed=1) @ randn(4, 128, seed=2)).float()
+    before = table.weight.detach().clone()
+    table(torch.tensor([0])).sum().backward()
+    (optimizer := helm(table, lr=20, weights=HAND_MADE, fused=fused)).step()
+    stats = optimizer.stats["weight"]
+    removed = stats["step_size"] * stats["weight_decay"]
+    assert removed > 1e-5
+    expected = before * (1 if is_trained else 1 - removed)
+    torch.testing.assert_close(table.weight[1:], expected[1:], rtol=1e-6, atol=0)
 
 
 @either_path
@@ -72,7 +88,7 @@ def test_a_matrix_keeps_the_rows_that_never_get_a_gradient(fused):
     ("shape", "options"),
     [((300, 140), {"embedding": True}), ((300, 1), {"embedding": True}), ((900, 6), {}), ((20, 6), {})],
 )
-@pytest.mark.parametrize("weight_decay", [None, 0.1])
+@pytest.mark.parametrize("weight_decay", [0, 0.1])
 def test_sparse_gradients_give_what_dense_ones_do(fused, dtype, shape, options, weight_decay):
     results = []
     for is_sparse in (True, False):
@@ -293,7 +309,7 @@ def test_only_hidden_matrices_start_with_the_strong_decay(fused):
         param.data, param.grad = randn(*param.shape).float(), randn(*param.shape, seed=1).float()
     (optimizer := helm(model, weights=HAND_MADE, fused=fused)).step()
     found = {name: stats["weight_decay"] for name, stats in optimizer.stats.items()}
-    assert found == pytest.approx(dict.fromkeys(found, 0.03) | {"1.weight": 0.3}, rel=0.01)
+    assert found == pytest.approx(dict.fromkeys(found, 0.03) | {"0.weight": 0.011, "1.weight": 0.3}, rel=0.01)
 
 
 @either_path

@@ -126,7 +126,7 @@ def test_sparse_gradients_give_what_dense_ones_do(for_devices, shape, is_marked)
     for is_sparse in (True, False):
         table, other = map(nn.Parameter, for_devices.tensors([shape, (4, 5)]))
         groups = [{"params": [other]}, {"params": [table], "embedding": is_marked}]
-        optimizer = Helm(groups, weights=(HELM2, THETA), fused=for_devices.is_fused)
+        optimizer = Helm(groups, weights=(HELM2, THETA), weight_decay=0, fused=for_devices.is_fused)
         for step, share in enumerate([0.3, 0.01, 0, 0.1, 0.4]):
             table.grad, other.grad = for_devices.tensors([shape, (4, 5)], step + 1)
             table.grad *= (torch.rand(shape[0], 1, generator=seeded(step)) < share).to(table.device)
@@ -134,6 +134,20 @@ def test_sparse_gradients_give_what_dense_ones_do(for_devices, shape, is_marked)
             optimizer.step()
         results.append([table, other, optimizer.state[table]])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_all_choose_the_same_decay_for_a_sparse_gradient(for_devices):
+    def decay(backend, is_sparse):
+        table = nn.Parameter(backend.tensors([(40, 8)])[0])
+        optimizer = Helm([{"params": [table], "embedding": True}], weights=(HELM2, THETA), fused=backend.is_fused)
+        table.grad = torch.ones_like(table).to_sparse(1) if is_sparse else torch.ones_like(table)
+        optimizer.step()
+        return optimizer.stats["0"]["weight_decay"]
+
+    found = decay(for_devices, True)
+    assert found > 2 * decay(for_devices, False)
+    with dispatch.triton_anywhere(False):
+        assert found == pytest.approx(decay(CPU, True), rel=1e-4)
 
 
 def test_the_number_of_threads_changes_no_bit(monkeypatch):

@@ -104,7 +104,8 @@ inline void decide(Steered& tensor, const Model& model) {
   std::copy(std::begin(rest), std::end(rest), std::copy_n(model.pooled, kPooled, std::copy_n(tensor.pooled, kPooled, inputs)));
   helm::run_network(model.weights, model.hidden_size, inputs, out);
   const float matrix = (is_by_row ? -4.7f : -5.4f - 0.25f * std::max(width, 0.0f)) - 0.75f * width + 0.5f * stature;
-  const float fresh = is_vector ? -3.9f - 0.5f * width : is_table && !model.has_tied ? -3.7f + 0.25f * stature : matrix;
+  const bool is_free_table = is_table && !model.has_tied;
+  const float fresh = is_vector ? -3.9f - 0.5f * width : is_free_table ? -3.7f + 0.25f * stature : matrix;
   const float relative = -5.7f - 0.5f * width + 0.5f * std::log(signals.first_square + 1e-12f);
   const bool is_at_an_end = is_table || signals.is_output > 0;
   const float guess = toward(fresh, is_vector ? fresh - 2.3f : relative, trained) - (is_at_an_end ? 0 : model.log_depth);
@@ -114,9 +115,10 @@ inline void decide(Steered& tensor, const Model& model) {
   controls.momentum_rate = is_table ? 1 : sigmoid(1.5f * out[2] - 2);
   signals.momentum = 1 - controls.momentum_rate;
   controls.lookahead = sigmoid(2 * out[3] - 3);
-  const float log_decay = 2 * out[4] + (is_at_an_end || is_vector ? 0 : 2.3f * (1 - trained));
+  const bool decays_idle_rows = is_free_table && trained < 0.5f && tensor.means.idle <= 1.5f;
+  const float log_decay = 2 * out[4] + (is_at_an_end || is_vector ? 0 : 2.3f * (1 - trained)) - decays_idle_rows;
   signals.decay = controls.decay = signals.weight_decay < 0 ? 0.03f * std::exp(std::min(log_decay, 4.0f)) : signals.weight_decay;
-  controls.idle_decay = std::max(signals.weight_decay, 0.0f);
+  controls.idle_decay = decays_idle_rows ? controls.decay : std::max(signals.weight_decay, 0.0f);
   controls.moments_rate = sigmoid(2 * out[5] - 3);
   controls.damping = 0.003f * std::exp(2 * out[6]);
 }

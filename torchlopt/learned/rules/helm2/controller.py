@@ -145,6 +145,9 @@ def steer(
     momentum_rate = torch.where(is_table, 1, torch.sigmoid(1.5 * momentum - 2))
     # Fresh hidden matrices get 10 times the decay, against overfitting. It spoils the fit in vectors and at the ends.
     log_decay = 2 * decay + torch.where(is_at_an_end | is_vector, 0, 2.3 * (1 - trained))
+    # A fresh table overfits in its rare rows, so it decays in all, and less. A sparse gradient asks to spare them.
+    decays_idle_rows = _is_free_table(signals) & (trained < 0.5) & ~_is_sparse(means)
+    log_decay = log_decay - decays_idle_rows.to(size.dtype)
     decay = torch.where(signals.weight_decay < 0, 0.03 * log_decay.clamp_max(4).exp(), signals.weight_decay)
     return signals._replace(gain=gain, step=step, momentum=1 - momentum_rate, decay=decay), Controls(
         scale,
@@ -152,7 +155,7 @@ def steer(
         momentum_rate,
         torch.sigmoid(2 * lookahead - 3),
         decay,
-        signals.weight_decay.clamp_min(0),
+        torch.where(decays_idle_rows, decay, signals.weight_decay.clamp_min(0)),
         torch.sigmoid(2 * moments - 3),
         0.003 * (2 * damping).exp(),
     )
@@ -170,8 +173,7 @@ def _observed(old: Signals, means: Means, shapes: Shapes) -> tuple[Signals, Tens
     followed = torch.lerp(old.grad_size, torch.minimum(size, 3 * old.grad_size), (1 / (age + 1)).clamp_min(0.1))
     usual = torch.where(is_first, size, torch.where(size > 0, torch.minimum(followed, 10 * size), old.grad_size))
     scale = 1 / torch.maximum(usual, 0.5 * size).clamp_min(LEAST_SIZE)
-    # A sparse gradient counts as twice idle.
-    looks_up = (shapes.is_tall > old.is_output) & is_first & (size > 0) & (means.idle > 0.5) | (means.idle > 1.5)
+    looks_up = (shapes.is_tall > old.is_output) & is_first & (size > 0) & (means.idle > 0.5) | _is_sparse(means)
     pull = bounded(scale * means.grad_trace / ((age + 1) * old.response.abs() + 1e-20), 2)
     agreement = torch.tanh(scale * means.grad_momentum / (means.momentum_square + 1e-10))
     fast, slow = (1 / age.clamp_min(1)).clamp_min(0.2), 2 / (age.clamp_min(1) + 1)
@@ -183,6 +185,16 @@ def _observed(old: Signals, means: Means, shapes: Shapes) -> tuple[Signals, Tens
         run_pull=torch.lerp(old.run_pull, pull, slow),
         agreement=torch.lerp(old.agreement, agreement, (1 / age.clamp_min(1)).clamp_min(0.1)),
     ), scale
+
+
+def _is_sparse(means: Means) -> Tensor:
+    """A sparse gradient counts as twice idle."""
+    return means.idle > 1.5
+
+
+def _is_free_table(signals: Signals) -> Tensor:
+    """A tied table takes an output layer's small steps. Positions that grew faster would drown out its tokens."""
+    return (signals.is_table > 0) & (signals.is_tied.sum() == 0)
 
 
 def _compressed(pull: Tensor) -> Tensor:
@@ -208,8 +220,7 @@ def _log_guess(
     """Of the step at a level of 1. A trained matrix's is a share of its entries' size."""
     width = (size / 64).log()
     matrix = torch.where(is_by_row, -4.7, -5.4 - 0.25 * width.relu()) - 0.75 * width + 0.5 * stature
-    # A tied table takes an output layer's small steps. Positions that grew faster would drown out its tokens.
-    is_free_table = (signals.is_table > 0) & (signals.is_tied.sum() == 0)
-    fresh = torch.where(is_vector, -3.9 - 0.5 * width, torch.where(is_free_table, -3.7 + 0.25 * stature, matrix))
+    fresh = torch.where(_is_free_table(signals), -3.7 + 0.25 * stature, matrix)
+    fresh = torch.where(is_vector, -3.9 - 0.5 * width, fresh)
     relative = -5.7 - 0.5 * width + 0.5 * (signals.first_square + 1e-12).log()
     return torch.lerp(fresh, torch.where(is_vector, fresh - 2.3, relative), trained)

@@ -20,10 +20,10 @@ IS_OUTPUT, IS_TABLE, IS_TIED, WEIGHT_DECAY, AGE = columns_of(Signals, "is_output
 GRAD_SIZE, SLOW_LOG, PULL, RUN_PULL, AGREEMENT = columns_of(Signals, "grad_size slow_log pull run_pull agreement")
 RESPONSE, GAIN, STEP, MOMENTUM, DECAY = columns_of(Signals, "response gain step momentum decay")
 _TENSOR_ROW, _SIGNALS, _POOLED = map(tl.constexpr, (len(TensorRow._fields), len(Signals._fields), 6))
-# `observe` leaves each job's signals, its inputs that are pooled, and its parameter's mean square. Of each particle
-# it leaves the means of those inputs, how far the model was trained, its depth, and whether it has a tied tensor.
-_PARAM_SQUARE = _SIGNALS + _POOLED
-OBSERVED_ROW, MODEL_ROW = _PARAM_SQUARE + 1, tl.constexpr(16)
+# `observe` leaves each job's signals, its inputs that are pooled, its parameter's mean square and its idle share. Of
+# each particle: the means of those inputs, how far the model was trained, its depth, and whether it has a tied tensor.
+_PARAM_SQUARE, _IDLE = _SIGNALS + _POOLED, _SIGNALS + _POOLED + 1
+OBSERVED_ROW, MODEL_ROW = _IDLE + 1, tl.constexpr(16)
 _VECTOR, _TALL, _OUTPUTS = map(tl.constexpr, (int(Kind.VECTOR), int(Kind.TALL), controller.OUTPUTS))
 _LEAST_SIZE, _MOST_SUM = tl.constexpr(controller.LEAST_SIZE), tl.constexpr(controller.MOST_SUM)
 
@@ -106,6 +106,7 @@ def observe(tensors, tensor_count, sums, observed, models, controls, finite):
             tl.store(new + column, changed[column - GRAD_SIZE], exists)
         tl.store(new + RESPONSE, tl.load(old + RESPONSE), exists)
         tl.store(new + _PARAM_SQUARE, tl.load(total + 5) / watched, exists)
+        tl.store(new + _IDLE, idle, exists)
         tl.store(controls + job * CONTROLS_ROW + rows.SCALE, scale, exists)
         is_matrix = tl.where(exists & (tl.load(tensor + KIND) != _VECTOR), 1.0, 0.0)
         share = tl.where(exists, tl.maximum(is_matrix, 0.1), 0.0)
@@ -186,6 +187,8 @@ def steer(
     momentum_rate = tl.where(is_table, 1.0, _sigmoid(1.5 * column_of(out, 2) - 2))
     given, moments_rate = tl.load(own + WEIGHT_DECAY), _sigmoid(2 * column_of(out, 5) - 3)
     log_decay = 2 * column_of(out, 4) + tl.where(is_at_an_end | is_vector, 0.0, 2.3 * (1 - trained))
+    decays_idle_rows = is_free_table & (trained < 0.5) & (tl.load(own + _IDLE) <= 1.5)
+    log_decay -= tl.where(decays_idle_rows, 1.0, 0.0)
     decay = tl.where(given < 0, 0.03 * tl.exp(tl.minimum(log_decay, 4.0)), given)
     turn = age.to(tl.int64)
     later = tl.where(turn % 4 == 0, tl.maximum(4 * moments_rate / (1 + 3 * moments_rate), 4 / (age + 28)), 0.0)
@@ -194,7 +197,7 @@ def steer(
         momentum_rate,
         _sigmoid(2 * column_of(out, 3) - 3),
         decay,
-        tl.maximum(given, 0.0),
+        tl.where(decays_idle_rows, decay, tl.maximum(given, 0.0)),
         moments_rate,
         0.003 * tl.exp(2 * column_of(out, 6)),
         age,
