@@ -150,6 +150,20 @@ def test_all_choose_the_same_decay_for_a_sparse_gradient(for_devices):
         assert found == pytest.approx(decay(CPU, True), rel=1e-4)
 
 
+def test_its_own_decay_under_sparse_gradients_follows_the_plain_rule_in_float64(for_devices):
+    def stepped_table(device, dtype, fused):
+        table = nn.Parameter(randn(60, 8).to(device, dtype))
+        optimizer = Helm([{"params": [table], "embedding": True}], lr=5, weights=(HELM2, THETA), fused=fused)
+        for step in range(6):
+            is_looked_up = torch.rand(60, 1, generator=seeded(step)) < 0.2
+            table.grad = (randn(60, 8, seed=step + 1) * is_looked_up).to(table).to_sparse(1)
+            optimizer.step()
+        return table.detach().cpu().double()
+
+    found = stepped_table(for_devices.device, torch.float32, for_devices.is_fused)
+    torch.testing.assert_close(found, stepped_table("cpu", torch.float64, False), rtol=0, atol=1e-4)
+
+
 def test_the_number_of_threads_changes_no_bit(monkeypatch):
     results = []
     for threads in (1, 3):
