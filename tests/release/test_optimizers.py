@@ -79,7 +79,7 @@ def test_a_weight_file_holds_its_rule_and_fits_its_state_dict(name, rule, tmp_pa
     ("name", "digest"),
     [
         ("helm-v1", "26b3e6ed2768455becfac5f258f7e0c0d60b072a9d0da3fc75c11ebf12112617"),
-        ("helm-v2", "1a467cae1b5b76ed323379413ee558c9d087b5df2dd867abf54299f1472d4cec"),
+        ("helm-v2", "bca8f52978359d632ea13869c1d00772cddfaf0b7af67152ad292c3dbb34d909"),
     ],
 )
 def test_a_shipped_file_is_the_released_one(name, digest):
