@@ -1,6 +1,6 @@
 """Writes what `data/` lacks, with the release's code. A file that is there is never written again.
 
-PYTHONPATH=/a/built/checkout/of/438861e python tests/release/record.py
+PYTHONPATH=/a/built/checkout/of/a/commit/in/ARCHIVES python tests/release/record.py
 """
 
 import subprocess
@@ -11,22 +11,21 @@ from pathlib import Path
 
 import torchlopt
 
-RELEASE = "438861e"
-
 
 def main():
     checkout = Path(torchlopt.__file__).parents[1]
     version = subprocess.check_output(
         ["git", "describe", "--always", "--dirty", "--exclude=*"], cwd=checkout, text=True
     )
-    if not version.startswith(RELEASE) or "dirty" in version:
-        sys.exit(f"torchlopt comes from {checkout}, at {version.strip()}. Set PYTHONPATH to a checkout of {RELEASE}.")
     # Only now, or torchlopt would come from this checkout too.
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     from tests.release import stored, writers
 
+    if version[:7] not in writers.ARCHIVES or "dirty" in version:
+        releases = " or ".join(writers.ARCHIVES)
+        sys.exit(f"torchlopt comes from {checkout}, at {version.strip()}. Set PYTHONPATH to a checkout of {releases}.")
     stored.DATA.mkdir(exist_ok=True)
-    for name, write in writers.ARCHIVES.items():
+    for name, write in writers.ARCHIVES[version[:7]].items():
         if not (path := stored.DATA / f"{name}.zip").exists():
             with tempfile.TemporaryDirectory() as folder:
                 write(Path(folder))

@@ -128,6 +128,17 @@ def whole_helm_v1_run(fused):
     return start, snapshot(run[0])
 
 
+def helm_v2(fused):
+    model = tensors((70, 5), (140, 4), (130, 6), (3, 4, 5), (6,))
+    groups = [
+        {"params": [model[0], *list(model)[4:]]},
+        {"params": [model[1]], "embedding": True},
+        {"params": [model[2]], "output": True},
+        {"params": [model[3]], "stack": True, "lr": 0.5, "weight_decay": 0.1},
+    ]
+    return model, torchlopt.Helm(groups, NUM_STEPS, fused=fused), None
+
+
 def given(build):
     """A run on given gradients, of the optimizer that `build` makes from the parameters."""
     model = tensors((4, 3), (3,))
@@ -191,6 +202,7 @@ _ADAMW = partial(given, partial(torch.optim.AdamW, lr=0.01))
 _HELM = partial(given, partial(torchlopt.LearnedOptimizer, weights="helm-v1", num_steps=NUM_STEPS))
 
 # Each builds a fresh run.
+HELM_V2_RUNS = {"helm_v2_fused": partial(helm_v2, True), "helm_v2_plain": partial(helm_v2, False)}
 RUNS = {
     "helm_v1_fused": partial(helm_v1, True),
     "helm_v1_plain": partial(helm_v1, False),

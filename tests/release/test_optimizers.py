@@ -11,29 +11,34 @@ from tests.helpers import assert_same
 from tests.release import runs, stored
 from torchlopt import learned
 
-ONE_OF_EACH_CLASS = ["helm_v1_fused", "transform_adam", "kfac_criterion", "multi_steps_adamw"]
+ONE_OF_EACH_CLASS = ["helm_v1_fused", "helm_v2_fused", "transform_adam", "kfac_criterion", "multi_steps_adamw"]
+ALL_RUNS = runs.RUNS | runs.HELM_V2_RUNS
+
+
+def archive_of(name):
+    return "helm_v2" if name in runs.HELM_V2_RUNS else "optimizers"
 
 
 def resumed(name, build=None):
-    model, optimizer, _ = run = (build or runs.RUNS[name])()
-    saved = stored.load("optimizers", f"{name}.state.pt")
+    model, optimizer, _ = run = (build or ALL_RUNS[name])()
+    saved = stored.load(archive_of(name), f"{name}.state.pt")
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
     return run
 
 
 def unpickled(name):
-    return stored.load("optimizers", f"{name}.pickled.pt", weights_only=False)
+    return stored.load(archive_of(name), f"{name}.pickled.pt", weights_only=False)
 
 
 def assert_goes_on(name, run):
     start = runs.snapshot(run[0])
     runs.go_on(run)
-    stored.assert_reaches(runs.snapshot(run[0]), stored.load("optimizers", f"{name}.reached.pt"), start)
+    stored.assert_reaches(runs.snapshot(run[0]), stored.load(archive_of(name), f"{name}.reached.pt"), start)
 
 
 @pytest.mark.parametrize("restore", [resumed, unpickled])
-@pytest.mark.parametrize("name", runs.RUNS)
+@pytest.mark.parametrize("name", ALL_RUNS)
 def test_a_saved_optimizer_goes_on(name, restore):
     assert_goes_on(name, restore(name))
 
@@ -41,7 +46,7 @@ def test_a_saved_optimizer_goes_on(name, restore):
 @pytest.mark.parametrize("name", [*ONE_OF_EACH_CLASS, "learned_velo", "multi_steps_helm", "multi_steps_kfac"])
 def test_an_unpickled_optimizers_state_dict_resumes_a_new_one(name):
     old_model, old_optimizer, _ = unpickled(name)
-    model, optimizer, _ = run = runs.RUNS[name]()
+    model, optimizer, _ = run = ALL_RUNS[name]()
     model.load_state_dict(old_model.state_dict())
     optimizer.load_state_dict(old_optimizer.state_dict())
     assert_goes_on(name, run)
@@ -59,8 +64,8 @@ def test_a_saved_window_is_still_open(restore):
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_CLASS)
 def test_a_run_that_lost_its_state_is_noticed(name):
-    run = runs.RUNS[name]()
-    run[0].load_state_dict(stored.load("optimizers", f"{name}.state.pt")["model"])
+    run = ALL_RUNS[name]()
+    run[0].load_state_dict(stored.load(archive_of(name), f"{name}.state.pt")["model"])
     with pytest.raises(AssertionError, match="not close"):
         assert_goes_on(name, run)
 
@@ -85,6 +90,13 @@ def test_a_weight_file_holds_its_rule_and_fits_its_state_dict(name, rule, tmp_pa
 def test_a_shipped_file_is_the_released_one(name, digest):
     (path,) = Path(torchlopt.__file__).parent.rglob(f"{name}.safetensors")
     assert hashlib.sha256(path.read_bytes()).hexdigest() == digest
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+@pytest.mark.parametrize("name", runs.HELM_V2_RUNS)
+def test_helm_v2_takes_the_released_steps(name):
+    runs.train(run := ALL_RUNS[name](), range(runs.STEPS_BEFORE))
+    assert_goes_on(name, run)
 
 
 @pytest.mark.filterwarnings("ignore:.*skipped")

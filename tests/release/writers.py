@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import torch
 
@@ -20,8 +21,8 @@ def weights(folder):
         torch.save(rule, folder / f"{name}.rule.pt")
 
 
-def optimizers(folder):
-    for name, build in runs.RUNS.items():
+def optimizers(folder, builders=runs.RUNS):
+    for name, build in builders.items():
         model, optimizer, _ = run = build()
         runs.train(run, range(runs.STEPS_BEFORE))
         torch.save(run, folder / f"{name}.pickled.pt")
@@ -76,10 +77,14 @@ def surface_json(conf):
     return re.sub(r"\n {4,}|\n {3}(?=[}\]])", "", json.dumps(found, indent=1)) + "\n"
 
 
+# By the commit that writes them.
 ARCHIVES = {
-    "weights": weights,
-    "optimizers": optimizers,
-    "helm_v1": helm_v1,
-    "functional": stateless,
-    "commands": command_folders,
+    "438861e": {
+        "weights": weights,
+        "optimizers": optimizers,
+        "helm_v1": helm_v1,
+        "functional": stateless,
+        "commands": command_folders,
+    },
+    "92343f0": {"helm_v2": partial(optimizers, builders=runs.HELM_V2_RUNS)},
 }
