@@ -1,60 +1,92 @@
-"""The tables of docs/helm-card.md, from stored results.
+"""The tables of docs/helm-card.md and the README's plot, from stored results.
 
 python benchmarks/helm_tables.py
 """
 
+import functools
 import itertools
 import statistics
 from pathlib import Path
 
-from result_tables import NAMES, loss_cell, markdown, run_seconds
+from matplotlib import ticker
+from matplotlib.figure import Figure
+from result_tables import loss_cell, markdown, run_seconds
 
 from torchlopt.experiments import stored
 from torchlopt.experiments.report.comparison import Comparison, Contest, grouped
+from torchlopt.experiments.results import Result
 
-RESULTS = Path(__file__).parent / "results"
-LABELS = NAMES | {
-    "helm": "Helm",
-    "helm_start": "Before meta-training",
-    "helm_finish": "Told at 80%",
-    "helm_open": "Never told",
-    "adamw_constant": "AdamW, constant",
-}
+HERE = Path(__file__).parent
 
 
 def tables() -> list[str]:
     """Against the peers, without the length, and against Muon by width."""
-    real = [each for each in _contests("real", "helm/variants") if "helm" in each.entries]
-    held_out = [each for each in real if each.role == "held_out"]
+    real = _real_tier()
+    peers = {"Tuned AdamW": "adamw", "Tuned Muon": "muon", "Prodigy": "prodigy", "Before meta-training": "helm_start"}
+    lengths = {
+        "Told at 80%, against told at once": ("helm_finish", "helm"),
+        "Never told, against constant AdamW": ("helm_open", "adamw_constant"),
+        "Told at once, against constant AdamW": ("helm", "adamw_constant"),
+    }
     return [
-        _losses([*held_out, *(each for each in real if each not in held_out)], "adamw", "prodigy", "helm_start"),
-        _losses(held_out, "helm_finish", "helm_open", "adamw_constant"),
-        _widths(_contests("helm/widths")),
+        _differences(real, {title: ("helm", name) for title, name in peers.items()}),
+        _differences([each for each in real if each.role == "held_out"], lengths),
+        _widths(_contests(_runs("helm/widths") + [run for run in _runs("helm/tuning") if run.optimizer == "muon"])),
     ]
 
 
-def _contests(*names: str) -> list[Contest]:
-    runs = [run for name in names for run in stored.load(RESULTS / f"{name}.jsonl.gz")]
-    return Comparison(runs, "adamw" if any(run.optimizer == "adamw" for run in runs) else None, "valid_loss").contests
+def plot() -> Figure:
+    """Each seed's final validation loss, over tuned AdamW's median."""
+    real = _real_tier()
+    axes = (figure := Figure((7.5, 4), layout="constrained")).subplots()
+    for shift, name, label in ((-0.15, "helm", "Helm, untuned"), (0.15, "muon", "Muon, tuned")):
+        points = [
+            (cost / each.entries["adamw"].cost - 1, row + shift)
+            for row, each in enumerate(real)
+            for cost in each.entries[name].costs
+        ]
+        axes.plot(*zip(*points, strict=True), "o", markersize=5, alpha=0.7, label=label)
+    axes.axvline(0, color="gray", linewidth=0.8)
+    axes.set_yticks(range(len(real)), [each.name + "*" * (each.role != "held_out") for each in real])
+    axes.set(xlabel="final validation loss, against tuned AdamW's (lower is better)", ylim=(len(real) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+    axes.grid(axis="y", color="0.9")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return figure
 
 
-def _losses(contests: list[Contest], *peers: str) -> str:
-    rows = [["Task", *(LABELS[name] for name in ("helm", *peers))]]
+@functools.cache
+def _real_tier() -> list[Contest]:
+    own = [run for run in _runs("helm/real") if run.optimizer.startswith("helm")]
+    constant = [run for run in _runs("helm/tuning") if run.optimizer == "adamw_constant"]
+    return sorted(_contests(_runs("real") + own + constant), key=lambda each: each.role != "held_out")
+
+
+def _runs(name: str) -> list[Result]:
+    return list(stored.load(HERE / f"results/{name}.jsonl.gz"))
+
+
+def _contests(runs: list[Result]) -> list[Contest]:
+    return Comparison(runs, None, "valid_loss").contests
+
+
+def _differences(contests: list[Contest], columns: dict[str, tuple[str, str]]) -> str:
+    rows = [["Task", *columns]]
     for each in contests:
-        own = each.entries["helm"].cost
-        cells = [f"{loss_cell(each, name)} ({each.entries[name].cost / own - 1:+.1%})" for name in peers]
-        rows.append([f"`{each.name}`" + "*" * (each.role != "held_out"), loss_cell(each, "helm"), *cells])
+        cells = [f"{each.entries[own].cost / each.entries[peer].cost - 1:+.1%}" for own, peer in columns.values()]
+        rows.append([f"`{each.name}`" + "*" * (each.role != "held_out"), *cells])
     return markdown(rows)
 
 
 def _widths(contests: list[Contest]) -> str:
     """A run that decays to 0 is at its best only at its end, so each length is a run of its own."""
-    rows = [["Width", "Helm", "Muon, tuned", "Lead", "Steps to Muon's loss", "Sooner in steps", "In seconds"]]
+    rows = [["Width", "Helm", "Muon", "Muon, constant", "Lead", "Steps to that loss", "Sooner in steps", "In seconds"]]
     for width, lengths in sorted(grouped(contests, lambda each: _config(each)["task"]["width"]).items()):
         (full,) = [each for each in lengths if "muon" in each.entries]
-        helm, muon = full.entries["helm"], full.entries["muon"]
+        helm, muon = full.entries["helm"], full.entries["muon_constant"]
         points = sorted((_config(each)["steps"], each.entries["helm"].cost) for each in lengths)
-        cells = [str(width), loss_cell(full, "helm"), loss_cell(full, "muon"), f"{muon.cost - helm.cost:.3f}"]
+        losses = [loss_cell(full, name) for name in ("helm", "muon", "muon_constant")]
+        cells = [str(width), *losses, f"{muon.cost - helm.cost:.3f}"]
         if (steps := _steps_to(muon.cost, points)) is None:
             rows.append([*cells, "outside the lengths run", "", ""])
             continue
@@ -78,3 +110,4 @@ def _config(contest: Contest) -> dict:
 
 if __name__ == "__main__":
     print(*tables(), sep="\n\n")
+    plot().savefig(HERE.parent / "docs/plots/helm.png", dpi=90)

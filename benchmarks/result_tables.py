@@ -30,36 +30,49 @@ NAMES = {
 
 def tables(path: Path) -> list[str]:
     """The summary, and each task's validation loss."""
-    comparison = Comparison(list(stored.load(path)), "adamw", "valid_loss")
+    comparison, timed = _with_helm(path)
     names = [name for name in NAMES if name in comparison.optimizers]
     names += [name for name in comparison.optimizers if name not in NAMES]
     header = "Optimizer", "Wins (clear)", "Mean rank", "Below AdamW", "Loss", "Worst", "At the best point"
-    summary = [(*header, "Seconds", "Speed-up", "Tuning"), *(_summary(comparison.contests, name) for name in names)]
+    summary: list[Sequence[str]] = [(*header, "Seconds", "Speed-up", "Tuning")]
+    for name in names:
+        clock = timed if name == "helm" else comparison
+        summary.append([*_quality(comparison.contests, name), *_cost(clock.contests, name)])
     losses = [["Task", *(NAMES.get(name, name) for name in names)]]
     losses += [[f"`{each.name}`", *(loss_cell(each, name) for name in names)] for each in comparison.contests]
     return [markdown(summary), markdown(losses)]
 
 
-def _summary(contests: Sequence[Contest], name: str) -> list[str]:
+def _with_helm(path: Path) -> tuple[Comparison, Comparison]:
+    """A tier with Helm's runs, and the file of helm_runs.py alone, whose peers were timed beside Helm."""
+    tier, own = (list(stored.load(each)) for each in (path, path.parent / "helm" / path.name))
+    joined = tier + [run for run in own if run.optimizer == "helm"]
+    return Comparison(joined, "adamw", "valid_loss"), Comparison(own, "adamw", "valid_loss")
+
+
+def _quality(contests: Sequence[Contest], name: str) -> list[str]:
     pairs = [(contest.entries[name], contest.entries["adamw"]) for contest in contests]
     won = [contest for contest in contests if name in winners(contest)]
     ranks = [1 + sum(rival.cost < each.entries[name].cost for rival in each.entries.values()) for each in contests]
     losses = [own.cost / adamw.cost for own, adamw in pairs]
-    medians = (
-        (own.by(own.criterion.twin).cost / adamw.by(own.criterion.twin).cost for own, adamw in pairs),
-        (run_seconds(own) / run_seconds(adamw) for own, adamw in pairs),
-        (each.speed_up(each.entries[name]) or 0 for each in contests),
-        (own.tuning_seconds / run_seconds(adamw) for own, adamw in pairs),
+    best = statistics.median(
+        own.by(own.criterion.twin).cost / adamw.by(own.criterion.twin).cost for own, adamw in pairs
     )
-    best, seconds, speed_up, tuning = map(statistics.median, medians)
     return [
         NAMES.get(name, name),
         f"{len(won)} ({sum(map(is_clear, won))})",
         f"{statistics.fmean(ranks):.1f}",
         str(sum(loss < 1 for loss in losses)),
-        *(f"{each:.2f}" for each in (statistics.median(losses), max(losses), best, seconds, speed_up)),
-        f"{tuning:.0f}",
+        *(f"{each:.2f}" for each in (statistics.median(losses), max(losses), best)),
     ]
+
+
+def _cost(contests: Sequence[Contest], name: str) -> list[str]:
+    pairs = [(contest.entries[name], contest.entries["adamw"]) for contest in contests]
+    seconds = statistics.median(run_seconds(own) / run_seconds(adamw) for own, adamw in pairs)
+    speed_up = statistics.median(each.speed_up(each.entries[name]) or 0 for each in contests)
+    tuning = statistics.median(own.tuning_seconds / run_seconds(adamw) for own, adamw in pairs)
+    return [f"{seconds:.2f}", f"{speed_up:.2f}", f"{tuning:.0f}"]
 
 
 def loss_cell(contest: Contest, name: str) -> str:

@@ -90,3 +90,11 @@ def test_the_results_page_shows_the_stored_results():
     found = [table for path in (ROOT / "benchmarks/results").glob("*.jsonl.gz") for table in tables(path)]
     assert found
     assert all(table in (ROOT / "docs/results.md").read_text("utf-8") for table in found), "Run result_tables.py"
+
+
+def test_helms_card_shows_the_stored_results(monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    found = runpy.run_path(str(ROOT / "benchmarks/helm_tables.py"))["tables"]()
+    assert found
+    assert all(table in (ROOT / "docs/helm-card.md").read_text("utf-8") for table in found), "Run helm_tables.py"
