@@ -303,6 +303,19 @@ def test_trained_matrices_start_with_far_smaller_steps_and_decay_and_a_new_head_
 
 
 @either_path
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.Linear])
+def test_its_own_decay_takes_the_same_share_of_a_trained_tensor_with_large_entries(fused, kind):
+    def share_removed(scale):
+        weight = (layer := kind(128, 128)).weight
+        weight.data = scale * (randn(128, 128) + randn(128, 4, seed=1) @ randn(4, 128, seed=2)).float()
+        weight.grad = randn(128, 128, seed=3).float()
+        (optimizer := helm(layer, weights=HAND_MADE, fused=fused)).step()
+        return optimizer.stats["weight"]["step_size"] * optimizer.stats["weight"]["weight_decay"]
+
+    assert share_removed(10) == pytest.approx(share_removed(0.1), rel=0.01)
+
+
+@either_path
 def test_only_hidden_matrices_start_with_the_strong_decay(fused):
     model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
     for param in model.parameters():

@@ -99,6 +99,21 @@ def test_all_shrink_the_steps_of_a_deep_model_alike(for_devices):
     for_devices.check(for_devices.tensors([(2, 3)] * 50 + [(3,)]), 1)
 
 
+def test_all_choose_alike_for_a_trained_model_with_large_entries(for_devices):
+    def choices(device, dtype, fused):
+        alike = randn(64, 64) + randn(64, 4, seed=1) @ randn(4, 64, seed=2)
+        params = [nn.Parameter(each.to(device, dtype)) for each in (10 * alike, alike / 100, 10 * alike[0])]
+        for param in params:
+            param.grad = randn(*param.shape, seed=3).to(param)
+        (optimizer := Helm(params, weights=(HELM2, THETA), fused=fused)).step()
+        return optimizer.stats
+
+    expected = choices("cpu", torch.float64, False)
+    assert expected["0"]["weight_decay"] < expected["1"]["weight_decay"] / 10
+    found = choices(for_devices.device, torch.float32, for_devices.is_fused)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+
+
 def test_all_slow_a_table_beside_a_tied_one_alike(for_devices):
     def table_after_a_step(backend, is_tied):
         params = list(map(nn.Parameter, backend.tensors([(130, 64), (4, 64)])))

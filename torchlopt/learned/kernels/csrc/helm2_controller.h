@@ -117,7 +117,8 @@ inline void decide(Steered& tensor, const Model& model) {
   controls.lookahead = sigmoid(2 * out[3] - 3);
   const bool decays_idle_rows = is_free_table && trained < 0.5f && tensor.means.idle <= 1.5f;
   const float log_decay = 2 * out[4] + (is_at_an_end || is_vector ? 0 : 2.3f * (1 - trained)) - decays_idle_rows;
-  signals.decay = controls.decay = signals.weight_decay < 0 ? 0.03f * std::exp(std::min(log_decay, 4.0f)) : signals.weight_decay;
+  const float oversize = is_vector ? 0 : 0.5f * trained * std::log(std::max(100 * signals.first_square, 1.0f));
+  signals.decay = controls.decay = signals.weight_decay < 0 ? 0.03f * std::exp(std::min(log_decay, 4.0f) - oversize) : signals.weight_decay;
   controls.idle_decay = decays_idle_rows ? controls.decay : std::max(signals.weight_decay, 0.0f);
   controls.moments_rate = sigmoid(2 * out[5] - 3);
   controls.damping = 0.003f * std::exp(2 * out[6]);

@@ -147,8 +147,10 @@ def steer(
     log_decay = 2 * decay + torch.where(is_at_an_end | is_vector, 0, 2.3 * (1 - trained))
     # A fresh table overfits in its rare rows, so it decays in all, and less. A sparse gradient asks to spare them.
     decays_idle_rows = _is_free_table(signals) & (trained < 0.5) & ~_is_sparse(means)
-    log_decay = log_decay - decays_idle_rows.to(size.dtype)
-    decay = torch.where(signals.weight_decay < 0, 0.03 * log_decay.clamp_max(4).exp(), signals.weight_decay)
+    log_decay = (log_decay - decays_idle_rows.to(size.dtype)).clamp_max(4)
+    # A trained matrix's step grows with its entries. Past a size of 0.1, the share that decays must not.
+    log_decay = log_decay - torch.where(is_vector, 0, 0.5 * trained * (100 * signals.first_square).clamp_min(1).log())
+    decay = torch.where(signals.weight_decay < 0, 0.03 * log_decay.exp(), signals.weight_decay)
     return signals._replace(gain=gain, step=step, momentum=1 - momentum_rate, decay=decay), Controls(
         scale,
         step,

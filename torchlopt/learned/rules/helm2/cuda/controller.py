@@ -189,7 +189,8 @@ def steer(
     log_decay = 2 * column_of(out, 4) + tl.where(is_at_an_end | is_vector, 0.0, 2.3 * (1 - trained))
     decays_idle_rows = is_free_table & (trained < 0.5) & (tl.load(own + _IDLE) <= 1.5)
     log_decay -= tl.where(decays_idle_rows, 1.0, 0.0)
-    decay = tl.where(given < 0, 0.03 * tl.exp(tl.minimum(log_decay, 4.0)), given)
+    oversize = tl.where(is_vector, 0.0, 0.5 * trained * tl.log(tl.maximum(100 * first_square, 1.0)))
+    decay = tl.where(given < 0, 0.03 * tl.exp(tl.minimum(log_decay, 4.0) - oversize), given)
     turn = age.to(tl.int64)
     later = tl.where(turn % 4 == 0, tl.maximum(4 * moments_rate / (1 + 3 * moments_rate), 4 / (age + 28)), 0.0)
     row = (
