@@ -30,7 +30,7 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 write(Path(folder))
                 _pack(Path(folder), path)
-    if not (path := stored.DATA / "surface.json").exists():
+    if (name := writers.SURFACES.get(version[:7])) and not (path := stored.DATA / name).exists():
         path.write_text(writers.surface_json(checkout / "conf"), "utf-8")
 
 

@@ -101,6 +101,9 @@ def test_helm_v2_takes_the_released_steps(name):
 
 @pytest.mark.filterwarnings("ignore:.*skipped")
 @pytest.mark.parametrize("fused", [True, False])
-def test_helm_v1_takes_the_released_steps(fused):
-    start, found = runs.whole_helm_v1_run(fused)
-    stored.assert_reaches(found, stored.load("helm_v1", "fused.pt" if fused else "plain.pt"), start)
+@pytest.mark.parametrize(
+    ("archive", "run"), [("helm_v1", runs.whole_helm_v1_run), ("helm_v2_pretrained", runs.whole_pretrained_helm_v2_run)]
+)
+def test_a_whole_run_takes_the_released_steps(archive, run, fused):
+    start, found = run(fused)
+    stored.assert_reaches(found, stored.load(archive, "fused.pt" if fused else "plain.pt"), start)

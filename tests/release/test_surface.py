@@ -8,13 +8,15 @@ import pytest
 from tests.helpers import ROOT
 from tests.release import stored, surface
 
-RELEASED = json.loads((stored.DATA / "surface.json").read_text("utf-8"))
+
+@pytest.fixture(params=["surface.json", "surface_helm_v2.json"])
+def released(request):
+    return json.loads((stored.DATA / request.param).read_text("utf-8"))
 
 
-@pytest.mark.parametrize("package", RELEASED["packages"])
-def test_public_names_stay_compatible(package):
-    old, new = {"members": RELEASED["packages"][package]}, {"members": surface.names_in(package)}
-    assert not list(surface.breaks(old, new, package))
+def test_public_names_stay_compatible(released):
+    for package, names in released["packages"].items():
+        assert not list(surface.breaks({"members": names}, {"members": surface.names_in(package)}, package))
 
 
 @pytest.mark.parametrize(
@@ -41,23 +43,23 @@ def test_the_check_tells_a_break_from_an_addition(changed, problem):
     assert problem in found if problem else not found
 
 
-def test_commands_and_flags_stay():
+def test_commands_and_flags_stay(released):
     pytest.importorskip("hydra")
-    assert set(RELEASED["commands"]) <= set(surface.command_names())
-    for command, flags in RELEASED["flags"].items():
+    assert set(released["commands"]) <= set(surface.command_names())
+    for command, flags in released["flags"].items():
         assert set(flags) <= set(surface.flags_of(command))
 
 
-def test_config_keys_stay():
+def test_config_keys_stay(released):
     pytest.importorskip("yaml")
-    lost = {name: set(keys) - set(surface.config_keys(ROOT / "conf" / name)) for name, keys in RELEASED["conf"].items()}
+    lost = {name: set(keys) - set(surface.config_keys(ROOT / "conf" / name)) for name, keys in released["conf"].items()}
     assert not {name: keys for name, keys in lost.items() if keys}
 
 
 @pytest.mark.parametrize("package", ["torchlopt", "torch", pytest.param("pytorch_optimizer", marks=pytest.mark.slow)])
-def test_released_targets_import(package):
+def test_released_targets_import(released, package):
     pytest.importorskip("hydra")
     pytest.importorskip(package)
-    targets = [target for target in RELEASED["targets"] if target.startswith(f"{package}.")]
+    targets = [target for target in released["targets"] if target.startswith(f"{package}.")]
     assert targets
     assert all(callable(pkgutil.resolve_name(target)) for target in targets)
