@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 
 
 def tables() -> list[str]:
-    """Against the peers, without the length, and against Muon by width."""
+    """Against the peers, on unseen models, without the length, and against Muon by width."""
     real = _real_tier()
     peers = {"Tuned AdamW": "adamw", "Tuned Muon": "muon", "Prodigy": "prodigy", "Before meta-training": "helm_start"}
     lengths = {
@@ -30,6 +30,7 @@ def tables() -> list[str]:
     }
     return [
         _differences(real, {title: ("helm", name) for title, name in peers.items()}),
+        _losses(_contests(_runs("helm/unseen"))),
         _differences([each for each in real if each.role == "held_out"], lengths),
         _widths(_contests(_runs("helm/widths") + [run for run in _runs("helm/tuning") if run.optimizer == "muon"])),
     ]
@@ -76,6 +77,12 @@ def _differences(contests: list[Contest], columns: dict[str, tuple[str, str]]) -
         cells = [f"{each.entries[own].cost / each.entries[peer].cost - 1:+.1%}" for own, peer in columns.values()]
         rows.append([f"`{each.name}`" + "*" * (each.role != "held_out"), *cells])
     return markdown(rows)
+
+
+def _losses(contests: list[Contest]) -> str:
+    columns = {"Helm": "helm", "Tuned AdamW": "adamw", "Constant AdamW": "adamw_constant"}
+    rows = [[f"`{each.name}`", *(loss_cell(each, name) for name in columns.values())] for each in contests]
+    return markdown([["Task", *columns], *rows])
 
 
 def _widths(contests: list[Contest]) -> str:
