@@ -10,7 +10,7 @@ from pathlib import Path
 
 from matplotlib import ticker
 from matplotlib.figure import Figure
-from result_tables import loss_cell, markdown, run_seconds
+from result_tables import loss_cell, loss_table, markdown, run_seconds
 
 from torchlopt.experiments import stored
 from torchlopt.experiments.report.comparison import Comparison, Contest, grouped
@@ -23,6 +23,7 @@ def tables() -> list[str]:
     """Against the peers, on unseen models, without the length, and against Muon by width."""
     real = _real_tier()
     peers = {"Tuned AdamW": "adamw", "Tuned Muon": "muon", "Prodigy": "prodigy", "Before meta-training": "helm_start"}
+    unseen = {"helm": "Helm", "adamw": "Tuned AdamW", "adamw_constant": "Constant AdamW"}
     lengths = {
         "Told at 80%, against told at once": ("helm_finish", "helm"),
         "Never told, against constant AdamW": ("helm_open", "adamw_constant"),
@@ -30,7 +31,7 @@ def tables() -> list[str]:
     }
     return [
         _differences(real, {title: ("helm", name) for title, name in peers.items()}),
-        _losses(_contests(_runs("helm/unseen"))),
+        loss_table(_contests(_runs("helm/unseen")), unseen),
         _differences([each for each in real if each.role == "held_out"], lengths),
         _widths(_contests(_runs("helm/widths") + [run for run in _runs("helm/tuning") if run.optimizer == "muon"])),
     ]
@@ -77,12 +78,6 @@ def _differences(contests: list[Contest], columns: dict[str, tuple[str, str]]) -
         cells = [f"{each.entries[own].cost / each.entries[peer].cost - 1:+.1%}" for own, peer in columns.values()]
         rows.append([f"`{each.name}`" + "*" * (each.role != "held_out"), *cells])
     return markdown(rows)
-
-
-def _losses(contests: list[Contest]) -> str:
-    columns = {"Helm": "helm", "Tuned AdamW": "adamw", "Constant AdamW": "adamw_constant"}
-    rows = [[f"`{each.name}`", *(loss_cell(each, name) for name in columns.values())] for each in contests]
-    return markdown([["Task", *columns], *rows])
 
 
 def _widths(contests: list[Contest]) -> str:

@@ -38,9 +38,7 @@ def tables(path: Path) -> list[str]:
     for name in names:
         clock = timed if name == "helm" else comparison
         summary.append([*_quality(comparison.contests, name), *_cost(clock.contests, name)])
-    losses = [["Task", *(NAMES.get(name, name) for name in names)]]
-    losses += [[f"`{each.name}`", *(loss_cell(each, name) for name in names)] for each in comparison.contests]
-    return [markdown(summary), markdown(losses)]
+    return [markdown(summary), loss_table(comparison.contests, {name: NAMES.get(name, name) for name in names})]
 
 
 def _with_helm(path: Path) -> tuple[Comparison, Comparison]:
@@ -73,6 +71,11 @@ def _cost(contests: Sequence[Contest], name: str) -> list[str]:
     speed_up = statistics.median(each.speed_up(each.entries[name]) or 0 for each in contests)
     tuning = statistics.median(own.tuning_seconds / run_seconds(adamw) for own, adamw in pairs)
     return [f"{seconds:.2f}", f"{speed_up:.2f}", f"{tuning:.0f}"]
+
+
+def loss_table(contests: Sequence[Contest], titles: dict[str, str]) -> str:
+    rows = [[f"`{each.name}`", *(loss_cell(each, name) for name in titles)] for each in contests]
+    return markdown([["Task", *titles.values()], *rows])
 
 
 def loss_cell(contest: Contest, name: str) -> str:

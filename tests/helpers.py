@@ -56,6 +56,11 @@ def randn(*shape, seed=0, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, generator=seeded(seed))
 
 
+def looking_trained(rows, columns):
+    """Its rows share four directions, which Helm takes as the sign of training."""
+    return randn(rows, columns) + randn(rows, 4, seed=1) @ randn(4, columns, seed=2)
+
+
 def random_theta(rule, seed=0, dtype=torch.float32):
     """Weights with no zero among them, so that every term of a rule matters."""
     key = seeded(seed)

@@ -9,7 +9,18 @@ import torch
 from torch import nn
 
 import torchlopt
-from tests.helpers import HELM, HELM2, assert_same, randn, random_theta, seeded, small_model, snapshot, train
+from tests.helpers import (
+    HELM,
+    HELM2,
+    assert_same,
+    looking_trained,
+    randn,
+    random_theta,
+    seeded,
+    small_model,
+    snapshot,
+    train,
+)
 from torchlopt import Helm
 from torchlopt.learned.rules.helm2.start import start_of
 
@@ -62,7 +73,7 @@ def test_only_the_rows_that_are_looked_up_move(fused, is_marked, is_sparse, weig
 @pytest.mark.parametrize("is_trained", [True, False])
 def test_its_own_decay_reaches_the_idle_rows_of_a_fresh_table_alone(fused, is_trained):
     table = nn.Embedding(300, 128)
-    table.weight.data = (randn(300, 128) + is_trained * randn(300, 4, seed=1) @ randn(4, 128, seed=2)).float()
+    table.weight.data = (looking_trained if is_trained else randn)(300, 128).float()
     before = table.weight.detach().clone()
     table(torch.tensor([0])).sum().backward()
     (optimizer := helm(table, lr=20, weights=HAND_MADE, fused=fused)).step()
@@ -307,7 +318,7 @@ def test_trained_matrices_start_with_far_smaller_steps_and_decay_and_a_new_head_
 def test_its_own_decay_takes_the_same_share_of_a_trained_tensor_with_large_entries(fused, kind):
     def share_removed(scale):
         weight = (layer := kind(128, 128)).weight
-        weight.data = scale * (randn(128, 128) + randn(128, 4, seed=1) @ randn(4, 128, seed=2)).float()
+        weight.data = scale * looking_trained(128, 128).float()
         weight.grad = randn(128, 128, seed=3).float()
         (optimizer := helm(layer, weights=HAND_MADE, fused=fused)).step()
         return optimizer.stats["weight"]["step_size"] * optimizer.stats["weight"]["weight_decay"]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import HELM2, assert_same, randn, random_theta, seeded
+from tests.helpers import HELM2, assert_same, looking_trained, randn, random_theta, seeded
 from tests.learned.test_helm_kernels import Backend, backend_fixture
 from torchlopt import Helm
 from torchlopt._tree import tree_map
@@ -101,7 +101,7 @@ def test_all_shrink_the_steps_of_a_deep_model_alike(for_devices):
 
 def test_all_choose_alike_for_a_trained_model_with_large_entries(for_devices):
     def choices(device, dtype, fused):
-        alike = randn(64, 64) + randn(64, 4, seed=1) @ randn(4, 64, seed=2)
+        alike = looking_trained(64, 64)
         params = [nn.Parameter(each.to(device, dtype)) for each in (10 * alike, alike / 100, 10 * alike[0])]
         for param in params:
             param.grad = randn(*param.shape, seed=3).to(param)

@@ -120,9 +120,8 @@ def helm_v1(fused):
     return model, torchlopt.LearnedOptimizer(groups, "helm-v1", NUM_STEPS, fused=fused), None
 
 
-def whole_helm_v1_run(fused):
+def whole_run(run):
     """The parameters before and after all its steps, with one more that is skipped."""
-    run = helm_v1(fused)
     start = snapshot(run[0])
     train(run, range(NUM_STEPS + 1))
     return start, snapshot(run[0])
@@ -139,15 +138,13 @@ def helm_v2(fused):
     return model, torchlopt.Helm(groups, NUM_STEPS, fused=fused), None
 
 
-def whole_pretrained_helm_v2_run(fused):
-    """The parameters before and after. Rows that are alike make the model look trained, and its table is large."""
+def pretrained_helm_v2(fused):
+    """Rows that are alike make the model look trained, and its table is large."""
     model = tensors((40, 30), (140, 30), (30,))
     for param, scale in zip(model, (0.03, 2), strict=False):
         param.data = scale * (pattern(param.shape, 1) + pattern((len(param), 2), 2) @ pattern((2, 30), 3))
     groups = [{"params": [model[0], *list(model)[2:]]}, {"params": [model[1]], "embedding": True}]
-    start = snapshot(model)
-    train((model, torchlopt.Helm(groups, NUM_STEPS, fused=fused), None), range(NUM_STEPS + 1))
-    return start, snapshot(model)
+    return model, torchlopt.Helm(groups, NUM_STEPS, fused=fused), None
 
 
 def given(build):

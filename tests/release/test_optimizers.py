@@ -102,8 +102,8 @@ def test_helm_v2_takes_the_released_steps(name):
 @pytest.mark.filterwarnings("ignore:.*skipped")
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize(
-    ("archive", "run"), [("helm_v1", runs.whole_helm_v1_run), ("helm_v2_pretrained", runs.whole_pretrained_helm_v2_run)]
+    ("archive", "build"), [("helm_v1", runs.helm_v1), ("helm_v2_pretrained", runs.pretrained_helm_v2)]
 )
-def test_a_whole_run_takes_the_released_steps(archive, run, fused):
-    start, found = run(fused)
+def test_a_whole_run_takes_the_released_steps(archive, build, fused):
+    start, found = runs.whole_run(build(fused))
     stored.assert_reaches(found, stored.load(archive, "fused.pt" if fused else "plain.pt"), start)

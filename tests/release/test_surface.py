@@ -6,10 +6,10 @@ import pkgutil
 import pytest
 
 from tests.helpers import ROOT
-from tests.release import stored, surface
+from tests.release import stored, surface, writers
 
 
-@pytest.fixture(params=["surface.json", "surface_helm_v2.json"])
+@pytest.fixture(params=writers.SURFACES.values())
 def released(request):
     return json.loads((stored.DATA / request.param).read_text("utf-8"))
 

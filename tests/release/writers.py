@@ -31,9 +31,9 @@ def optimizers(folder, builders=runs.RUNS):
         torch.save(runs.snapshot(model), folder / f"{name}.reached.pt")
 
 
-def whole_runs(folder, run):
+def whole_runs(folder, build):
     for name, fused in (("fused", True), ("plain", False)):
-        torch.save(run(fused)[1], folder / f"{name}.pt")
+        torch.save(runs.whole_run(build(fused))[1], folder / f"{name}.pt")
 
 
 def stateless(folder):
@@ -82,11 +82,11 @@ ARCHIVES = {
     "438861e": {
         "weights": weights,
         "optimizers": optimizers,
-        "helm_v1": partial(whole_runs, run=runs.whole_helm_v1_run),
+        "helm_v1": partial(whole_runs, build=runs.helm_v1),
         "functional": stateless,
         "commands": command_folders,
     },
     "92343f0": {"helm_v2": partial(optimizers, builders=runs.HELM_V2_RUNS)},
-    "e655c99": {"helm_v2_pretrained": partial(whole_runs, run=runs.whole_pretrained_helm_v2_run)},
+    "e655c99": {"helm_v2_pretrained": partial(whole_runs, build=runs.pretrained_helm_v2)},
 }
 SURFACES = {"438861e": "surface.json", "e655c99": "surface_helm_v2.json"}
