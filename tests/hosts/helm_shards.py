@@ -44,7 +44,7 @@ class Bowl(nn.Module):
 def helm(params):
     marks = {(30, 4): "embedding", (5, 6, 7): "stack", (260, 9): "output", IN_JAX_LAYOUT: "jax_layout"}
     groups = [{"params": [each], marks.get(each.shape, "output"): each.shape in marks} for each in params]
-    return Helm(groups, 30, weights=(HELM2, random_theta(HELM2)))
+    return Helm(groups, 30, average=True, weights=(HELM2, random_theta(HELM2)))
 
 
 def build(mesh=None, shapes=None):
@@ -71,6 +71,9 @@ def assert_equal_to_one_process(model, optimizer, steps):
     for key, entries in found[1].items():
         found[1][key] = {name: gathered(value) if is_sharded(value) else value for name, value in entries.items()}
     torch.testing.assert_close(found[0], list(alone[0].parameters()), rtol=0, atol=1e-4)
+    with optimizer.averaged(), alone[1].averaged():
+        averages = [gathered(param) for param in model.parameters()]
+        torch.testing.assert_close(averages, list(alone[0].parameters()), rtol=0, atol=1e-4)
     expected = alone[1].state_dict()["state"]
     assert found[1].keys() == expected.keys()
     for key, entries in expected.items():

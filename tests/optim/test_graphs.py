@@ -40,6 +40,7 @@ BUILDERS = {
     "own": transformed(torchlopt.Transform(BUILT_IN.init, BUILT_IN.update)),
     "helm": learned(HELM),
     "helm2": lambda params, **options: Helm(params, weights=(HELM2, random_theta(HELM2)), fused=False, **options),
+    "average": lambda params, **options: BUILDERS["helm2"](params, average=True, **options),
     "velo": learned(FUSED_RULES[2]),
     "rnn_mlp": learned(ALL_RULES[-1]),
 }

@@ -88,7 +88,8 @@ class Training:
         """The model as it would be if the run ended now. Afterwards training goes on, to the same bits."""
         optimizer: Any = self._optimizer
         is_averaged = hasattr(optimizer, "eval")
-        with torch.no_grad(), self._precision(), drawing_from(copy_of(self._dropout)):
+        helms_average = optimizer.averaged() if getattr(optimizer, "_average", None) else nullcontext()
+        with torch.no_grad(), helms_average, self._precision(), drawing_from(copy_of(self._dropout)):
             tensors = [*self.model.parameters(), *self.model.buffers()] if is_averaged else []
             kept = [local(tensor).clone() for tensor in tensors]
             if is_averaged:

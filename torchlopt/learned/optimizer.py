@@ -276,7 +276,11 @@ class LearnedOptimizer(TransformOptimizer):
         marks_of = self._group_settings.marks_of_saved
         marked = {key: each._replace(group={**marks_of(each, saved.own[key])}) for key, each in members.items()}
         fresh = self._initial_state(marked)[1]
-        return restored(sharding.placed_as(saved, fresh), fresh, members)
+        return restored(self._fitted(saved, fresh), fresh, members)
+
+    def _fitted(self, saved: SplitState, fresh: SplitState) -> SplitState:
+        """`saved`, in the form of `fresh` wherever the two may differ."""
+        return sharding.placed_as(saved, fresh)
 
 
 def _resolve_with_adamws(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta, dict[str, Any]]:

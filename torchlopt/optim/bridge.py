@@ -111,16 +111,24 @@ class TransformOptimizer(VersionedOptimizer):
     def _bound_step(self, plan: Plan, grads: list[Tensor]) -> BoundStep:
         return TransformStep(self._transform, plan)
 
+    def _before_step(self) -> None:
+        """It may refuse."""
+
+    def _after_step(self) -> None:
+        """The state has been stored."""
+
     # Under torch.compile the step runs eagerly: tracing this bookkeeping would recompile it for each lr.
     @runs_eagerly
     @torch.no_grad()
     def _step(self, loss: Tensor | float | None, closure_result: Any) -> None:
         loss = loss_for_step(loss, self._observed, closure_result)
+        self._before_step()
         plan = self._cache.get("plan")
         if plan is not None and (grads := plan.gradients(self)) is not None:
             self._run(plan, grads, loss)
-        else:
-            self._plan_and_run(loss)
+            self._after_step()
+        elif self._plan_and_run(loss):
+            self._after_step()
         self._observed.clear()
 
     def _run(self, plan: Plan, grads: list[Tensor], loss: Tensor | None) -> None:
@@ -131,11 +139,11 @@ class TransformOptimizer(VersionedOptimizer):
         with no_autocast(plan.device):
             plan.step(grads, None if loss is None else self._shared_loss(loss, plan.device))
 
-    def _plan_and_run(self, loss: Tensor | None) -> None:
-        """Nothing is stored until the step has been taken, so that a refusal leaves no trace."""
+    def _plan_and_run(self, loss: Tensor | None) -> bool:
+        """Whether there was a step to take. Nothing is stored until then, so that a refusal leaves no trace."""
         members = members_of(self.param_groups)
         if not (by_key := self._gradients(members)):
-            return
+            return False
         grads = list(by_key.values())
         _cuda_graph.refuse_capture(
             grads[0].device,
@@ -146,7 +154,7 @@ class TransformOptimizer(VersionedOptimizer):
         with torch.inference_mode(False), torch.no_grad(), no_autocast(grads[0].device):
             layout, parts = self._complete_state(members)
             self._add_rounding_count(parts, members)
-            if not only_asks_for_state(self, grads):
+            if is_step := not only_asks_for_state(self, grads):
                 if len(grads) != len(layout.keys):
                     self._check_separable(parts.shared, members)
                 plan = Plan(self.param_groups, {key: members[key] for key in by_key}, layout, parts)
@@ -155,6 +163,7 @@ class TransformOptimizer(VersionedOptimizer):
                 self._cache["plan"] = plan
         self._store(parts, members)
         self._cache["layout"] = layout
+        return is_step
 
     def _complete_state(self, members: dict[str, Member]) -> tuple[StateLayout, SplitState]:
         """The stored state, with first values for whatever trainable parameter has none. Stores nothing."""

@@ -1,5 +1,9 @@
 """`Helm`: the optimizer that needs no learning rate, no schedule and no run length."""
 
+import warnings
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchlopt import _cuda_graph
 from torchlopt._checks import check_count
+from torchlopt.learned.helm.average import WeightAverage, with_average_of
 from torchlopt.learned.helm.group_settings import HelmSettings, read_signals
 from torchlopt.learned.helm.rule import Helm2
 from torchlopt.learned.helm.schedule import Schedule, finishing_in
@@ -18,7 +23,7 @@ from torchlopt.learned.optimizer import LearnedOptimizer
 from torchlopt.learned.rule import Rule, Theta, rule_name
 from torchlopt.optim import adamw_settings
 from torchlopt.optim.groups import Member, members_of
-from torchlopt.optim.state import Entries, SplitState
+from torchlopt.optim.state import Entries, SplitState, StateLayout
 
 
 class Helm(LearnedOptimizer):
@@ -53,6 +58,7 @@ class Helm(LearnedOptimizer):
         lr: Multiplies the steps that it finds. A rate that has never reached 0.02 is taken as AdamW's, and is the
             most that a step's root mean square may be.
         weight_decay: As AdamW's: a step removes this times the step size of each entry. By default Helm chooses.
+        average: Keep a running average of the weights, for `averaged`. It takes one more copy of them.
         weights: "helm-v2", a weight file of the rule `Helm2`, or a pair `(rule, theta)`.
         fused: Use the fused kernel where it serves. False always runs the plain torch code.
         **adamws: AdamW's other arguments, such as `betas` and `eps`. They have no effect: Helm chooses its own.
@@ -60,6 +66,7 @@ class Helm(LearnedOptimizer):
 
     _groups_by_role = True
     _group_settings: HelmSettings
+    _average: WeightAverage | None = None
 
     def __init__(
         self,
@@ -68,6 +75,7 @@ class Helm(LearnedOptimizer):
         *,
         lr: float | Tensor = 1.0,
         weight_decay: float | None = None,
+        average: bool = False,
         weights: Source | tuple[Rule, Theta] = DEFAULT_WEIGHTS,
         fused: bool | None = True,
         **adamws: Any,
@@ -76,11 +84,33 @@ class Helm(LearnedOptimizer):
             raise TypeError(f"Helm got the unknown argument {unknown[0]!r}. See help(torchlopt.Helm).")
         if isinstance(num_steps, float) and num_steps < 1:
             raise ValueError(f"Helm's second argument is num_steps, got {num_steps!r}. Write lr={num_steps!r}.")
+        if not isinstance(average, bool):
+            raise ValueError(f"average must be True or False, got {average!r}. Helm chooses the average's decay.")
         super().__init__(params, weights, num_steps, lr=lr, weight_decay=weight_decay, fused=fused, **adamws)
         if not isinstance(self._rule, Helm2):
             raise ValueError(f"These weights are for the rule {rule_name(self._rule)}. Give them to LearnedOptimizer.")
         # What the user has said, or else a trainer. Lightning's proxy would lose an assignment, so it is a dict.
         self._length: dict[str, int | None] = {"own": num_steps, "trainers": None}
+        self._average = WeightAverage() if average else None
+        if isinstance(params, nn.Module):
+            self._watch(params)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """In this block the model holds the running average of its weights, to be validated or saved.
+
+        If Helm was given the module, BatchNorm's statistics are averaged too. Training then goes on as if nothing had
+        happened. A step in the block is an error. A checkpoint that was saved in it is best loaded in it.
+        """
+        if self._average is None:
+            raise RuntimeError("This Helm keeps no average of the weights. Build it with average=True.")
+        self._hold_average(True)
+        self._average.depth += 1
+        try:
+            yield
+        finally:
+            self._average.depth -= 1
+            self._hold_average(False)
 
     @torch.no_grad()
     def finish_in(self, steps: int) -> None:
@@ -128,8 +158,53 @@ class Helm(LearnedOptimizer):
         """It waits for the device."""
         return int(self._shared_state().get("count", 0))
 
+    def _watch(self, model: nn.Module) -> None:
+        """Know the model that the parameters belong to."""
+        self._whole_model = weakref.ref(model)
+        if self._average is not None:
+            self._average.norms = [each for each in model.modules() if getattr(each, "running_var", None) is not None]
+
+    def _hold_average(self, wanted: bool) -> None:
+        """Outside any `averaged` block, leave the model with the average or with its own weights."""
+        if self._average is None or self._average.depth or self._average.is_swapped == wanted:
+            return
+        for module in model.modules() if (model := self._whole_model()) is not None else ():
+            # After a forward pass, FSDP2 may still hold whole parameters, and would go on using those.
+            getattr(module, "reshard", lambda: None)()
+        self._average.swap_(self.state, self._shared_state(), wanted)
+
+    def _before_step(self) -> None:
+        average = self._average
+        if average is not None and average.depth:
+            raise RuntimeError("Helm cannot step while the model holds the average. Leave the averaged() block first.")
+        if average is not None and average.is_swapped:
+            self._hold_average(False)
+            warnings.warn(
+                "The model held the average of its weights, so this one gradient was taken there. To resume exactly, "
+                "load a checkpoint that was saved in `with optimizer.averaged():` in such a block too.",
+                stacklevel=2,
+            )
+
+    def _after_step(self) -> None:
+        if self._average is not None:
+            self._average.after_step_(self.state, self._shared_state())
+
+    def _initial_state(self, members: dict[str, Member]) -> tuple[StateLayout, SplitState]:
+        layout, parts = super()._initial_state(members)
+        if self._average is not None:
+            self._average.add_entries_(parts, {key: member.param for key, member in members.items()})
+        return layout, parts
+
+    def _fitted(self, saved: SplitState, fresh: SplitState) -> SplitState:
+        return with_average_of(super()._fitted(saved, fresh), fresh)
+
+    def _follow_stored_state(self) -> None:
+        super()._follow_stored_state()
+        if self._average is not None:
+            self._average.follow_stored_state(self._shared_state())
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_length": self._length}
+        return {**super().__getstate__(), "_length": self._length, "_average": self._average}
 
     def _past_the_end(self) -> str:
         return "To go on, call finish_in(steps) with the number of steps to come."
