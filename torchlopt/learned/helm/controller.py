@@ -106,7 +106,8 @@ def steer(
 
 def are_factors_due(age: Tensor) -> tuple[Tensor, Tensor]:
     """Whether they take in this gradient, and whether their roots are renewed. The second needs the first."""
-    return (age < 8) | (age % 4 == 0), (age < 3) | (age == 4) | (age % 8 == 0)
+    period = 8 + 8 * (age >= 128) + 16 * (age >= 512)
+    return (age < 8) | (age % 4 == 0), (age < 3) | (age == 4) | (age % period == 0)
 
 
 def after_step(signals: Signals, controls: Controls, shapes: Shapes, descent: Tensor) -> Signals:
