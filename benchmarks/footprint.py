@@ -1,11 +1,13 @@
 """The memory that a step needs and the bytes that it moves, counted without a GPU.
 
 python benchmarks/footprint.py memory      on the meta device: GPT-2, and a table of 1,000,000 x 16
+python benchmarks/footprint.py state       on the meta device: the state's bytes a parameter, for several models
 python benchmarks/footprint.py traffic     under Triton's interpreter: one of GPT-2's layers, in some minutes
 """
 
 import argparse
 import bisect
+import itertools
 import math
 import os
 import weakref
@@ -19,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torchlopt
 from torchlopt._tree import tree_leaves
 from torchlopt.learned.kernels import dispatch, tensor_table
+from torchlopt.optim.groups import members_of
 
 Make = Callable[[list[torch.nn.Parameter]], Any]
 Shapes = Sequence[Sequence[int]]
@@ -59,6 +62,14 @@ def extra_memory(make: Make, shapes: Shapes, triton: bool) -> float:
             optimizer.step(lambda: loss)
     state = sum(value.nbytes for entries in optimizer.state.values() for value in entries.values())
     return (allocations.peak - state) / sum(param.nbytes for param in params)
+
+
+def state_bytes(shapes: Shapes, dtype: torch.dtype | None = None, momentum_dtype: torch.dtype | None = None) -> float:
+    """Helm's, for each element of the parameters. It takes no step, but asks for the state as a checkpointer does."""
+    params = [torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta")) for shape in shapes]
+    optimizer = helm([{"params": params, "pretrained": False}], momentum_dtype=momentum_dtype)
+    parts = optimizer._complete_state(members_of(optimizer.param_groups))[1]
+    return sum(each.nbytes for own in parts.own.values() for each in own.values()) / sum(map(math.prod, shapes))
 
 
 def traffic(make: Make, shapes: Shapes) -> tuple[float, float]:
@@ -119,12 +130,26 @@ def gpt2_layer(width: int = 768) -> Shapes:
 
 GPT2: Shapes = [(50257, 768), (1024, 768), *list(gpt2_layer()) * 12]
 MEMORY_CASES: dict[str, Shapes] = {"GPT-2": GPT2, "1,000,000 x 16": [(1_000_000, 16)]}
+STATE_CASES: dict[str, Shapes] = {
+    "GPT-2": GPT2,
+    "Llama 7B": [
+        *[(32000, 4096)] * 2,
+        *[*[(4096, 4096)] * 4, *[(11008, 4096)] * 2, (4096, 11008), *[(4096,)] * 2] * 32,
+    ],
+    "12 layers, 128 wide": list(gpt2_layer(128)) * 12,
+    **{f"LoRA, rank {rank}": [(rank, 4096), (4096, rank)] * 64 for rank in (8, 16, 64)},
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["memory", "traffic"])
-    if parser.parse_args().part == "traffic":
+    parser.add_argument("part", choices=["memory", "state", "traffic"])
+    if (part := parser.parse_args().part) == "state":
+        for (case, shapes), dtype in itertools.product(STATE_CASES.items(), (torch.float32, torch.bfloat16)):
+            sizes = {each: round(state_bytes(shapes, dtype, each), 2) for each in (None, torch.int8, torch.float32)}
+            print(f"{case}, {dtype}: AdamW {2 * dtype.itemsize}, and by momentum_dtype {sizes}")
+        return
+    if part == "traffic":
         os.environ["TRITON_INTERPRET"] = "1"
         print("{:.1f} bytes an element; {:.1f} with no cache".format(*traffic(helm, gpt2_layer())))
         return

@@ -88,8 +88,8 @@ def _pytest(title: str, selection: str, toy_selection: str, *paths: str) -> None
 
 
 def helm_tests() -> None:
-    paths = [f"tests/helm/test_{name}.py" for name in ("kernels", "kinds", "controller")]
-    _pytest("Tests of Helm's kernels", "not CPUHelm and not cpu_kernel", "TritonHelm and group", *paths)
+    paths = [f"tests/helm/test_{name}.py" for name in ("kernels", "kinds", "controller", "small_state")]
+    _pytest("Tests of Helm's kernels", "not CPUHelm and not cpu_kernel and not adamws", "TritonHelm and group", *paths)
 
 
 def elementwise_tests() -> None:
@@ -144,6 +144,8 @@ def counts() -> None:
         for path, most in {"Triton": 0.1, "plain": 1.0}.items():
             share = footprint.extra_memory(footprint.helm, shapes, triton=path == "Triton")
             report(f"Helm on {case}: extra memory, {path}", f"{share:.1%}", f"under {most:.0%}", share < most)
+    state = footprint.state_bytes(footprint.STATE_CASES["Llama 7B"], torch.bfloat16, torch.int8)
+    report("Helm on a 7B Llama: bytes of state a parameter, int8", f"{state:.2f}", "at most 1.6", state <= 1.6)
     _, preconditions, inverts = kfac_counts.gpt2_counts(16 if IS_TOY else 768).values()
     what = "K-FAC on GPT-2, a training step that"
     report(
@@ -175,7 +177,7 @@ def _compare_steps(name: str, params: list[nn.Parameter]) -> None:
     adamw, loss = torch.optim.AdamW(params, 1e-4, fused=True), torch.ones((), device=DEVICE)
     velo = learned.VeLO(8, 2) if IS_TOY else learned.VeLO(512, 256)
     for rule, make, most in [
-        ("Helm", footprint.helm, 3),
+        ("Helm", footprint.helm, 2),
         ("Celo", drop_in(learned.Celo()), 4),
         ("VeLO", drop_in(velo), 4),
     ]:
@@ -190,10 +192,12 @@ def _compare_steps(name: str, params: list[nn.Parameter]) -> None:
             report_ratio(f"{name}: {rule}'s step over Muon's", seconds[rule] / seconds["Muon"], 1)
         if not IS_TOY and seconds[rule] > most * seconds["AdamW"]:
             _print_profile(timed[rule])
-    seconds = median_seconds(
-        {"plain": footprint.helm(params, fused=False).step, "Muon": lambda: [each.step() for each in muon]}
-    )
+    timed = {"AdamW": adamw.step, "Muon": lambda: [each.step() for each in muon]}
+    timed |= {"plain": footprint.helm(params, fused=False).step}
+    seconds = median_seconds(timed | {"int8": footprint.helm(params, momentum_dtype=torch.int8).step})
+    print("NOTE", name, {key: f"{1e3 * value:.2f} ms" for key, value in seconds.items()})
     report_ratio(f"{name}: Helm's plain step over Muon's", seconds["plain"] / seconds["Muon"], 1)
+    report_ratio(f"{name}: Helm's step in int8 over fused AdamW's", seconds["int8"] / seconds["AdamW"], 2)
 
 
 def _print_profile(step: Callable[[], Any]) -> None:

@@ -53,7 +53,8 @@ class _Operations(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         written = args[0] if result is None else result
         first = written[0] if isinstance(written, list | tuple) and written else written
-        if isinstance(first, torch.Tensor) and first.is_meta and not func.is_view and "empty" not in func.name():
+        does_work = not (func.is_view or "empty" in func.name() or "_unsafe_view" in func.name())
+        if isinstance(first, torch.Tensor) and first.is_meta and does_work:
             self._launches.append(Launch(func.name()))
         return result
 

@@ -49,9 +49,17 @@ class GroupSettings:
         """Each group's `lr`, and the `weight_decay` that is applied around the rule."""
         return groups
 
-    def marks_of_saved(self, member: Member, saved: Entries) -> Mapping[str, Any]:
+    def packings(self, tensors: Mapping[str, tuple[Tensor, Any]], momentum_dtype: Any) -> Mapping[str, Any]:
+        """For all trained parameters and their `Marks`, how the state of each is to save memory."""
+        return {}
+
+    def marks_of_saved(self, member: Member, saved: Entries, momentum_dtype: Any) -> Mapping[str, Any]:
         """The marks that a parameter's `saved` state must fit."""
         return member.group
+
+    def repacked(self, param: Tensor, saved: Entries, fresh: Entries) -> Entries:
+        """`saved`, packed as `fresh` is."""
+        return saved
 
     def follow_stored_state(self, groups: Groups, state: Mapping[Tensor, Entries], given_lr: Any) -> set[Tensor]:
         """Take up a loaded state, in today's format. Gives the parameters that have some and have yet to step."""

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchlopt import _cuda_graph
 from torchlopt._distributed import several_processes
+from torchlopt._precision import check_supported
 from torchlopt._stored.learned import optimizer_attributes
 from torchlopt.learned import flattened, sharding
 from torchlopt.learned.group_settings import warn_of_adamws_settings
@@ -23,10 +24,10 @@ from torchlopt.learned.io.sources import DEFAULT_WEIGHTS, SHIPPED_WEIGHTS
 from torchlopt.learned.kernels.steps import KernelStep
 from torchlopt.learned.layout import marked_groups, roles_in
 from torchlopt.learned.rule import Rule, Shape, Theta, check_needs, check_theta, rule_name
-from torchlopt.learned.tensorwise import TensorwiseRule
+from torchlopt.learned.tensorwise import Marks, TensorwiseRule
 from torchlopt.optim import adamw_settings
 from torchlopt.optim.bridge import TransformOptimizer
-from torchlopt.optim.groups import Member, check_is_state_dict, saved_shared_state
+from torchlopt.optim.groups import Member, check_is_state_dict, members_of, saved_shared_state
 from torchlopt.optim.plan import BoundStep, Plan
 from torchlopt.optim.resume import refill
 from torchlopt.optim.state import Entries, SplitState, StateLayout, restored
@@ -62,6 +63,7 @@ class LearnedOptimizer(TransformOptimizer):
     _rule_counts_steps = True
     # Whether a module's output layer and stacks get groups of their own, and not only their treatment.
     _groups_by_role = False
+    _momentum_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -180,16 +182,27 @@ class LearnedOptimizer(TransformOptimizer):
                 )
 
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
-        def is_marked(member: Member, mark: str) -> bool:
-            return member.group.get(mark, member.param in self._roles.get(mark, ()))
-
         marks: dict[str, Any] = {
-            mark: [key for key, member in members.items() if is_marked(member, mark)]
+            mark: [key for key, member in members.items() if self._is_marked(member, mark)]
             for mark in (*_LAYOUTS, *(_ROLES if self._rule._reads_marks else ()))
         }
         if self._rule._reads_marks:
             marks["pretrained"] = {key: member.group.get("pretrained") for key, member in members.items()}
+        if packings := self._cache.get("packings"):
+            marks["packing"] = {key: member.group.get("packing", packings.get(key)) for key, member in members.items()}
         return super()._init_keywords(members) | marks
+
+    def _is_marked(self, member: Member, mark: str) -> bool:
+        return member.group.get(mark, member.param in self._roles.get(mark, ()))
+
+    def _choose_packings(self, members: dict[str, Member]) -> None:
+        """It depends on all trained parameters, also where the state is made for a few."""
+        tensors = {}
+        for key, member in members.items():
+            check_supported(member.param, f"The {member.label}")
+            jax_layout, embedding, *roles = (self._is_marked(member, mark) for mark in (*_LAYOUTS, *_ROLES))
+            tensors[key] = member.param, Marks(jax_layout or embedding, embedding, *roles)
+        self._cache["packings"] = self._group_settings.packings(tensors, self._momentum_dtype)
 
     def _takes(self, grad: Tensor) -> bool:
         return self._group_settings.takes(grad)
@@ -198,6 +211,7 @@ class LearnedOptimizer(TransformOptimizer):
         return self._group_settings.for_step(plan, self.param_groups)
 
     def _complete_state(self, members: dict[str, Member]) -> tuple[StateLayout, SplitState]:
+        self._choose_packings(self._tracked(members))
         layout, parts = super()._complete_state(members)
         if self._group_settings.restarts:
             # Weights may have been loaded, or a table resized, since a checkpointer asked for the state.
@@ -273,14 +287,19 @@ class LearnedOptimizer(TransformOptimizer):
             sharding.consolidate(self._rule, plan)
 
     def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
-        marks_of = self._group_settings.marks_of_saved
-        marked = {key: each._replace(group={**marks_of(each, saved.own[key])}) for key, each in members.items()}
-        fresh = self._initial_state(marked)[1]
-        return restored(self._fitted(saved, fresh), fresh, members)
+        self._choose_packings(self._tracked(members_of(self.param_groups)) | members)
+        settings, dtype = self._group_settings, self._momentum_dtype
+        marks = {key: {**settings.marks_of_saved(each, saved.own[key], dtype)} for key, each in members.items()}
+        fresh = self._initial_state({key: each._replace(group=marks[key]) for key, each in members.items()})[1]
+        own = {
+            key: sharding.placed_as(settings.repacked(members[key].param, entries, fresh.own[key]), fresh.own[key])
+            for key, entries in saved.own.items()
+        }
+        return restored(self._fitted(SplitState(saved.shared, own), fresh), fresh, members)
 
     def _fitted(self, saved: SplitState, fresh: SplitState) -> SplitState:
-        """`saved`, in the form of `fresh` wherever the two may differ."""
-        return sharding.placed_as(saved, fresh)
+        """`saved`, with the entries that `fresh` has, where a subclass lets the two differ."""
+        return saved
 
 
 def _resolve_with_adamws(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta, dict[str, Any]]:

@@ -15,7 +15,7 @@ from torchlopt.learned.kernels.steps import KernelStep, own_state
 from torchlopt.learned.rule import Rule, Theta, rule_name
 from torchlopt.learned.tensorwise import Marks, State, TensorwiseRule
 from torchlopt.optim.plan import Plan
-from torchlopt.optim.state import SplitState
+from torchlopt.optim.state import Entries
 from torchlopt.transform.base import Transform
 
 
@@ -27,7 +27,7 @@ def init(rule: Rule, transform: Transform, params: dict[str, Tensor], **extra: A
     # One at a time, since the whole model's state may not fit.
     for key, param in params.items():
         marks: dict[str, Any] = {name: key in extra[name] for name in Marks._fields if name in extra}
-        marks["pretrained"] = extra.get("pretrained", {}).get(key)
+        marks |= {name: extra.get(name, {}).get(key) for name in ("pretrained", "packing")}
         state = transform.init(_stand_in(rule, param), **extra | marks)
         tensors[key] = _placed_state(rule, state["tensors"], param, rows)
     return state | {"tensors": tensors}
@@ -77,18 +77,14 @@ def consolidate(rule: TensorwiseRule, plan: Plan) -> None:
     plan.shards.sum_([vector for vector, _ in parts])
 
 
-def placed_as(saved: SplitState, fresh: SplitState) -> SplitState:
+def placed_as(saved: Entries, fresh: Entries) -> Entries:
     """`saved` with each entry sharded as in `fresh`. One process, or the first release, may have kept it whole."""
 
     def placed(value: Any, like: Any) -> Any:
         fits = isinstance(value, Tensor) and isinstance(like, Tensor) and value.shape == like.shape
         return _placed_like(value, like) if fits else value
 
-    own = {
-        key: {name: placed(value, fresh.own[key].get(name)) for name, value in entries.items()}
-        for key, entries in saved.own.items()
-    }
-    return SplitState(saved.shared, own)
+    return {name: placed(value, fresh.get(name)) for name, value in saved.items()}
 
 
 def _stand_in(rule: Rule, param: Tensor) -> Tensor:

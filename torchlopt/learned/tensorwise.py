@@ -21,13 +21,14 @@ State: TypeAlias = dict[str, Tensor]
 
 
 class Marks(NamedTuple):
-    """What a user has said of one tensor."""
+    """What a user has said of one tensor. `packing` is how its state is to save memory, in its rule's own terms."""
 
     jax_layout: bool
     embedding: bool
     output: bool = False
     stack: bool = False
     pretrained: bool | None = None
+    packing: Any = None
 
 
 class Leaf(NamedTuple):
@@ -62,6 +63,8 @@ class TensorwiseRule(DeclaredRule):
     _shards_by_rows: ClassVar[bool] = False
     # The entries of a tensor's state that hold a few numbers, whatever its shape.
     _controller_keys: ClassVar[tuple[str, ...]] = ()
+    # Those that may have a dtype of their own.
+    _packed_keys: ClassVar[tuple[str, ...]] = ()
 
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         return {}
@@ -112,6 +115,7 @@ class TensorwiseRule(DeclaredRule):
             output: bool | Collection[str] = False,
             stack: bool | Collection[str] = False,
             pretrained: bool | Mapping[str, bool] | None = None,
+            packing: Tree = None,
         ) -> Tree:
             check_needs(self, num_steps=num_steps)
             if num_steps is not None and not isinstance(num_steps, Tensor):
@@ -119,7 +123,8 @@ class TensorwiseRule(DeclaredRule):
             names, leaves, spec = tree_flatten_named(params)
             given = {"jax_layout": jax_layout, "embedding": embedding, "output": output, "stack": stack}
             flags = [marked(names, value, keyword) for keyword, value in given.items()]
-            marks = map(Marks, *flags, marked_either_way(names, pretrained, "pretrained"))
+            packings = [None] * len(names) if packing is None else spec.flatten_up_to(packing)
+            marks = map(Marks, *flags, marked_either_way(names, pretrained, "pretrained"), packings)
             own_theta = cast(theta, _widest(leaves))
             tensors = [
                 self._init_tensor(cast(own_theta, leaf), leaf, own._replace(jax_layout=own.jax_layout or own.embedding))
@@ -158,7 +163,9 @@ class TensorwiseRule(DeclaredRule):
             like = _widest(params)
             loss = torch.as_tensor(loss if self.needs_loss else 0.0, dtype=like.dtype, device=like.device).reshape(())
             rows = [None] * len(params) if settings is None else spec.flatten_up_to(settings)
-            leaves = [Leaf(updates[i], params[i], _like(tensors[i], params[i]), rows[i]) for i in present]
+            leaves = [
+                Leaf(updates[i], params[i], _like(tensors[i], params[i], self._packed_keys), rows[i]) for i in present
+            ]
             stepped, model = self._steps(cast(theta, like), leaves, Run(state["count"], _like(model, like), loss))
             for index, (step, own) in zip(present, stepped, strict=True):
                 updates[index], tensors[index] = -step, own
@@ -174,9 +181,12 @@ def stacked(tensors: list[Tensor], like: Tensor) -> Tensor:
     return torch.stack([tensor.to(like.device, like.dtype) for tensor in tensors])
 
 
-def _like(state: State, param: Tensor) -> State:
+def _like(state: State, param: Tensor, but: Collection[str] = ()) -> State:
     """Follow a model that was converted to another dtype."""
-    return {name: value.to(param.dtype) if value.is_floating_point() else value for name, value in state.items()}
+    return {
+        name: value.to(param.dtype) if value.is_floating_point() and name not in but else value
+        for name, value in state.items()
+    }
 
 
 def _widest(params: list[Tensor]) -> Tensor:

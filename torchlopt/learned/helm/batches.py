@@ -46,11 +46,11 @@ class Batch:
 
     def write(self, name: str, stack: Tensor, half: int | None = None) -> None:
         """The reverse of `read`."""
-        torch._foreach_copy_(self._views(name, half), stack.chunk(len(self.items)))
+        torch._foreach_copy_(self._views(name, half), stack.chunk(len(self.items), -3))
 
     def stack(self, tensors: list[Tensor]) -> Tensor:
         """One tensor for each item, in the state's dtype."""
-        return (tensors[0] if len(tensors) == 1 else torch.cat(tensors)).to(self.like.dtype)
+        return (tensors[0] if len(tensors) == 1 else torch.cat(tensors, -3)).to(self.like.dtype)
 
     def columns(self, table: Tensor) -> tuple[Tensor, ...]:
         """Of a table with a row for each tensor, shaped to broadcast over the stack."""

@@ -7,15 +7,16 @@ import struct
 import torch
 from torch import Tensor
 
+from torchlopt.learned.helm import momentum
 from torchlopt.learned.helm.geometry import Geometry, geometry_of_state
 from torchlopt.learned.helm.steering import TABLES, Steering, programs_of
 from torchlopt.learned.helm.tracing import OPERATIONS, Instruction
 from torchlopt.learned.kernels import loader
 from torchlopt.learned.kernels.interface import STORAGE, Binding, Kernel, Phases, own_entry
 
-_TENSOR, _LISTED, _INSTRUCTION = struct.Struct("=5Q9qQ"), struct.Struct("=2Qq"), struct.Struct("=5if")
+_TENSOR, _LISTED, _INSTRUCTION = struct.Struct("=6Q12qQ"), struct.Struct("=2Qq"), struct.Struct("=5if")
 _DENSE = 0, 0, -1
-_ENTRIES = "trace", "momentum", "row_squares", "left", "right"
+_ENTRIES = "momentum", "momentum_scales", "trace", "row_squares", "left", "right"
 
 
 class CPUHelm(Kernel):
@@ -74,9 +75,11 @@ class CPUHelm(Kernel):
 
 def _record(param: Tensor, grad: Tensor, state: dict[str, Tensor], geometry: Geometry, step_size: int) -> bytes:
     """Of one tensor. `step_size` is the address of its group's lr and weight_decay."""
-    entries = [own_entry(state, name, param.device).data_ptr() if name in state else 0 for name in _ENTRIES]
-    sizes = *geometry, geometry.block, geometry.sample, geometry.bands
-    return _TENSOR.pack(*entries, STORAGE[param.dtype], STORAGE[grad.dtype], *sizes, step_size) + _LISTED.pack(*_DENSE)
+    dtypes = {name: geometry.dtype_of(name, torch.float32) for name in _ENTRIES}
+    entries = [own_entry(state, name, param.device, dtypes[name]).data_ptr() if name in state else 0 for name in dtypes]
+    storages = STORAGE[param.dtype], STORAGE[grad.dtype], momentum.STORAGE[dtypes["momentum"]]
+    sizes = geometry.kind, *geometry.shape, geometry.block, *geometry.widths, geometry.sample, geometry.bands
+    return _TENSOR.pack(*entries, *storages, *sizes, step_size) + _LISTED.pack(*_DENSE)
 
 
 @functools.lru_cache(maxsize=32)

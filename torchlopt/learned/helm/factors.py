@@ -76,7 +76,7 @@ class Roots:
         """This rank's part of the traces of each matrix's left and right factor."""
         traces = like.new_zeros(self._matrices, 2)
         for batch in due_batches(self._batches, is_due):
-            side, _, counts = batch.form
+            side, *_, counts = batch.form
             if counts:
                 traces[:, side].index_add_(0, batch.matrices, whitening.traces(batch.read("factor", MOMENTS)).to(like))
         return traces
@@ -84,22 +84,23 @@ class Roots:
     def renew(self, is_due: list[bool], traces: Tensor, controls: Controls) -> None:
         table = torch.stack([controls.damping, controls.refreshes_roots], 1)
         for batch in due_batches(self._batches, is_due):
-            (side, length, _), (damping, refreshes) = batch.form, batch.columns(table)
+            (side, length, tile, _), (damping, refreshes) = batch.form, batch.columns(table)
             mean_eigenvalues = batch.here(traces[batch.matrices, side]) / length
-            roots = whitening.inverse_roots(batch.read("factor", MOMENTS), mean_eigenvalues, damping.flatten())
+            roots = whitening.inverse_roots(batch.read("factor", MOMENTS), mean_eigenvalues, damping.flatten(), tile)
             batch.write("factor", torch.where(refreshes > 0, roots, batch.read("factor", ROOTS)), ROOTS)
 
     def _items(self, shards: list[Shard], pieces: list[Piece], most: int) -> Iterator[tuple[Item, int]]:
         for piece in (piece for piece in pieces if "left" in piece.state):
             first, left = self.first_matrices[piece.tensor] + piece.where[0].start, piece.state["left"]
-            form = 0, shards[piece.tensor].geometry.rows, piece.counts
+            geometry = shards[piece.tensor].geometry
+            form = 0, geometry.rows, geometry.block, piece.counts
             yield Item(piece.tensor, {"factor": left}, first, form), left[0].numel()
         for number, shard in enumerate(shards):
             columns, block = shard.geometry.columns, shard.geometry.block
             for some in stretches(shard.shape[0] if "right" in shard.state else 0, most // (columns * block)):
                 for band in stretches(columns, most // block, block):
                     right, first = shard.state["right"][:, some, band], self.first_matrices[number] + some.start
-                    yield Item(number, {"factor": right}, first, (1, columns, True)), right[0].numel()
+                    yield Item(number, {"factor": right}, first, (1, columns, block, True)), right[0].numel()
 
 
 def due_batches(batches: list[Batch], is_due: list[bool]) -> Iterator[Batch]:

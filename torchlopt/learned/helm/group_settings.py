@@ -7,13 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlopt._distributed import gathered, is_sharded
 from torchlopt._precision import WORKING_DTYPES
 from torchlopt._stored.learned import migrate_helm_group_
 from torchlopt.learned.group_settings import Bind, Groups, GroupSettings
-from torchlopt.learned.helm.geometry import Kind, geometry_of_state
+from torchlopt.learned.helm import momentum
+from torchlopt.learned.helm.budget import budget_for
+from torchlopt.learned.helm.geometry import NARROW_DTYPES, Kind, geometry_of, geometry_of_state
 from torchlopt.learned.helm.records import Settings, Signals
 from torchlopt.learned.kernels.sparse import SparseStep
 from torchlopt.learned.kernels.steps import own_state
+from torchlopt.learned.tensorwise import Marks
 from torchlopt.optim import adamw_settings
 from torchlopt.optim.adamw_settings import LEAST_MULTIPLIER, highest_rate
 from torchlopt.optim.groups import Member, check_settings
@@ -86,12 +90,32 @@ class HelmSettings(GroupSettings):
         max_step = self._histories.get(number, _History()).max_step
         return group["lr"] / max_step if max_step else group["lr"]
 
-    def marks_of_saved(self, member: Member, saved: Entries) -> Mapping[str, Any]:
+    def packings(
+        self, tensors: Mapping[str, tuple[Tensor, Marks]], momentum_dtype: torch.dtype | None
+    ) -> Mapping[str, Any]:
+        found = {key: (geometry_of(param.shape, marks), param.dtype) for key, (param, marks) in tensors.items()}
+        budget = budget_for(found.values(), momentum_dtype)
+        return {key: budget.packing(*each) for key, each in found.items()}
+
+    def marks_of_saved(self, member: Member, saved: Entries, momentum_dtype: torch.dtype | None) -> Mapping[str, Any]:
         # One optimizer may have been shown the module, and the other only its parameters.
         try:
-            return geometry_of_state(member.param, own_state(saved)).marks_for(member.param.shape)._asdict()
+            geometry = geometry_of_state(member.param, own_state(saved))
         except (ValueError, AttributeError):
             return member.group
+        marks, packing = geometry.marks_for(member.param.shape), geometry.packing
+        if momentum_dtype is not None:
+            packing = packing._replace(momentum_dtype=momentum_dtype if momentum_dtype in NARROW_DTYPES else None)
+        return marks._asdict() | {"packing": packing}
+
+    def repacked(self, param: Tensor, saved: Entries, fresh: Entries) -> Entries:
+        state, wanted = own_state(saved), own_state(fresh)
+        if state.keys() ^ wanted.keys() != {"momentum_scales"} or state["momentum"].numel() != param.numel():
+            return saved
+        whole = {name: gathered(value) if is_sharded(value) else value for name, value in state.items()}
+        others = {name: value for name, value in saved.items() if name != "tensors/momentum_scales"}
+        state = momentum.repack(whole, geometry_of_state(param, wanted))
+        return others | {f"tensors/{name}": value for name, value in state.items()}
 
     @torch.no_grad()
     def follow_stored_state(self, groups: Groups, state: Mapping[Tensor, Entries], given_lr: Any) -> set[Tensor]:

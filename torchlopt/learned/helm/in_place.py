@@ -1,21 +1,22 @@
 """The plain path: torch operations over batches of bounded size. It steps any dtype on any devices, and shards.
 
-On a device, a refused step runs like any other and keeps nothing, so that the host need not know.
+On a device, a refused step runs like any other, under controls that change nothing, so that the host need not know.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from torchlopt import _cuda_graph, _rounding
+from torchlopt import _cuda_graph
 from torchlopt._distributed import ALONE
 from torchlopt._precision import full_precision_products, widen
-from torchlopt.learned.helm import controller, tiles
+from torchlopt.learned.helm import controller, momentum, tiles
 from torchlopt.learned.helm.batches import Batch, Item, batches_of
-from torchlopt.learned.helm.factors import MOMENTS, ROOTS, Roots, Timetable, due_batches
-from torchlopt.learned.helm.geometry import Geometry, Kind
+from torchlopt.learned.helm.factors import MOMENTS, Roots, Timetable, due_batches
+from torchlopt.learned.helm.geometry import Kind
+from torchlopt.learned.helm.operands import BatchOperands, Form, Step
 from torchlopt.learned.helm.pieces import Piece, Pieces
 from torchlopt.learned.helm.records import Controls, Settings, Shapes, Signals, Sums
 from torchlopt.learned.helm.schedule import Schedule
@@ -23,27 +24,14 @@ from torchlopt.learned.helm.shards import own_shards
 from torchlopt.learned.helm.steering import schedule_entries, settings_table, shapes_table
 from torchlopt.learned.kernels.interface import Binding, Kernel, Phases, own_count
 from torchlopt.learned.kernels.tensor_table import upload
-from torchlopt.learned.tensorwise import State
 
-# A batch's temporaries are about ten times its size. Below the least, launches would cost more than the work.
-_SHARE_OF_THE_MODEL, _LEAST_ELEMENTS, _MOST_ELEMENTS = 1 / 12, 2**15, 2**25
+# The arrays of a batch's size that exist at once: in a step, in one that rounds to a narrow dtype, and for the roots.
+_COPIES, _COPIES_WHEN_ROUNDING, _COPIES_FOR_ROOTS = 4.3, 7.5, 8
+# Below the least, launches would cost more than the work.
+_LEAST_ELEMENTS, _MOST_ELEMENTS = 2**15, 2**25
 # Then they stay in a processor's caches.
 _MOST_ELEMENTS_ON_A_CPU = 2**19
-
-
-class _Form(NamedTuple):
-    """What the pieces of a batch have in common.
-
-    Attributes:
-        own: Their rows that this rank holds, from and to.
-        is_first: They are their tensors' first on this rank, and so let the right factor's past decay.
-    """
-
-    geometry: Geometry
-    dtype: torch.dtype
-    own: tuple[int, int]
-    counts: bool
-    is_first: bool
+_IDLE = [float(name == "damping") for name in Controls._fields]
 
 
 class TorchHelm(Kernel):
@@ -62,11 +50,13 @@ class TorchHelm(Kernel):
         self._plan = Schedule(**schedule_entries(binding, dtype))
         self._theta = {name: _cuda_graph.to_device(value, device, dtype) for name, value in binding.theta.items()}
         self._count, self._shards = own_count(binding), own_shards(binding)
-        share = int(sum(param.numel() for param in params) * _SHARE_OF_THE_MODEL)
+        model = sum(param.nbytes for param in params) / dtype.itemsize
         limit = _MOST_ELEMENTS_ON_A_CPU if device.type == "cpu" else _MOST_ELEMENTS
-        self._most = min(max(share, _LEAST_ELEMENTS), limit)
+        self._packs = any(shard.geometry.packing.momentum_dtype for shard in self._shards)
+        copies = _COPIES_WHEN_ROUNDING if self._packs or min(each.itemsize for each in self._dtypes) <= 2 else _COPIES
+        self._most, most = (min(max(int(model / each), _LEAST_ELEMENTS), limit) for each in (copies, _COPIES_FOR_ROOTS))
         self._pieces = Pieces(self._shards, self._ranks, self._most)
-        self._roots = Roots(self._shards, self._pieces.all, self._most, device)
+        self._roots, self._idle = Roots(self._shards, self._pieces.all, most, device), upload(_IDLE, device, dtype)
         self._signals = [shard.signals for shard in self._shards]
         self._timetable, self._groups = Timetable(self._signals, device), upload(binding.step_sizes.rows, device)
         self._settings, rows = settings_table(binding, dtype)
@@ -82,7 +72,12 @@ class TorchHelm(Kernel):
         }
         self._pieces.receive(tensors["param"], tensors["grad"])
         batches = [*self._batches, *self._listed_batches(tensors["param"])]
-        yield [sums := self._measure(batches, tensors)]
+        seed = momentum.seed_of(self._count) if self._packs else self._count
+        step, sums = Step(self._shards, self._ranks.rank, tensors, self._count, seed), self._zeros(len(Sums._fields))
+        for batch in batches:
+            operands = BatchOperands(batch, step)
+            batch.add_to_(sums, tiles.sums_before(operands, operands.own))
+        yield [sums]
 
         before, shapes = torch.stack([each.to(sums) for each in self._signals]), Shapes(*self._shapes.unbind(1))
         old, settings = Signals(*before.unbind(1)), Settings(*self._settings[self._settings_rows].to(sums).unbind(1))
@@ -96,8 +91,9 @@ class TorchHelm(Kernel):
                 if not taken:
                     return
                 taken = None
-            yield from self._advance_factors(tensors, controls, taken)
-            descents = self._move(batches, tensors, controls, taken)
+            table, step = _if_taken(taken, torch.stack(controls, 1), self._idle), step._replace(taken=taken)
+            yield from self._advance_factors(step, table)
+            descents = self._move(batches, step, table)
         self._pieces.keep()
         yield [descents]
 
@@ -113,11 +109,12 @@ class TorchHelm(Kernel):
         for piece in (piece for piece in self._pieces.all if piece.tensor not in sparse):
             geometry, (matrices, rows, _) = self._shards[piece.tensor].geometry, piece.state["trace"].shape
             own = piece.in_block[self._ranks.rank] if piece.in_block else slice(0, rows)
-            form = _Form(
+            form = Form(
                 geometry, self._dtypes[piece.tensor], (own.start, own.stop), piece.counts, piece.tensor not in seen
             )
             # A narrow matrix's factors are larger than it is.
-            size = max(matrices * rows * geometry.columns, *(entry.numel() // 2 for entry in piece.state.values()))
+            roots = max(piece.state[name][0].numel() if name in piece.state else 0 for name in ("left", "right"))
+            size = max(matrices * rows * geometry.columns, 3 * roots)
             items.append((Item(piece.tensor, piece.state, 0, form, piece), size))
             seen.add(piece.tensor)
         self._batches = batches_of(items, self._most, device)
@@ -129,112 +126,52 @@ class TorchHelm(Kernel):
             state = {name: shard.state[name][where] for name in ("trace", "row_squares")} | {
                 "grad": widen(values[None])
             }
-            form = _Form(shard.geometry._replace(kind=Kind.TABLE), params[number].dtype, (0, len(indices)), True, True)
+            form = Form(shard.geometry._replace(kind=Kind.TABLE), params[number].dtype, (0, len(indices)), True, True)
             yield Batch([Item(number, state, 0, form, Piece(number, where, state))], self.binding.device)
 
-    def _measure(self, batches: list[Batch], tensors: dict[str, list[Tensor]]) -> Tensor:
-        sums = self._shapes.new_zeros(len(self._shards), len(Sums._fields))
-        for batch in batches:
-            own, names = slice(*batch.form.own), batch.items[0].views.keys() & {"trace", "momentum"}
-            state = {name: batch.read(name)[:, own] for name in names}
-            grad, param = (_read(batch, name, tensors)[:, own] for name in ("grad", "param"))
-            batch.add_to_(sums, tiles.sums_before(grad, param, state, batch.form.geometry, own.start))
-        return sums
+    def _zeros(self, *columns: int) -> Tensor:
+        return self._shapes.new_zeros(len(self._shards), *columns)
 
-    def _advance_factors(self, tensors: dict[str, list[Tensor]], controls: Controls, taken: Tensor | None) -> Phases:
+    def _advance_factors(self, step: Step, table: Tensor) -> Phases:
+        controls = Controls(*table.unbind(1))
         takes_in, refreshes = self._timetable.due(controls)
         if not any(takes_in):
             return
-        if taken is not None:
-            rate, renews = (torch.where(taken, each, 0) for each in (controls.factors_rate, controls.refreshes_roots))
-            controls = controls._replace(factors_rate=rate, refreshes_roots=renews)
         shared = [self._shards[number].state["right"][MOMENTS] for number in self._roots.shared if takes_in[number]]
         # The ranks add up a shared factor itself, so only one of them may keep its past.
         if shared and self._ranks.rank:
             torch._foreach_zero_(shared)
-        table = torch.stack(controls, 1)
         for batch in due_batches(self._batches, takes_in):
             if batch.form.geometry.kind >= Kind.TALL:
-                _take_in(batch, _read(batch, "grad", tensors), Controls(*batch.columns(table)))
+                _take_in(BatchOperands(batch, step), Controls(*batch.columns(table)))
         traces = self._roots.traces(refreshes, table)
         if shared:
             yield [traces[: len(self._roots.shared)], *shared]
         self._roots.renew(refreshes, traces, controls)
 
-    def _move(
-        self, batches: list[Batch], tensors: dict[str, list[Tensor]], controls: Controls, taken: Tensor | None
-    ) -> Tensor:
-        descents, sizes = torch.zeros_like(controls.step), self.binding.step_sizes
-        table = torch.cat([torch.stack(controls, 1), sizes.table[self._groups].to(descents)], 1)
-        decays_around = any(each != 0 for each in sizes.on_host()[1::2])
+    def _move(self, batches: list[Batch], step: Step, table: Tensor) -> Tensor:
+        lr = self.binding.step_sizes.table[self._groups, :1].to(table)
+        descents, table = self._zeros(), torch.cat([table, lr * Controls(*table.unbind(1)).step[:, None]], 1)
         for batch in batches:
-            *columns, lr, weight_decay = batch.columns(table)
-            own, is_taken = slice(*batch.form.own), None if taken is None else batch.here(taken)
-            own_controls, param, state = Controls(*columns), _read(batch, "param", tensors), _state_of(batch)
-            grad = _read(batch, "grad", tensors) * own_controls.scale
-            change, new, by_row = tiles.compute_update(grad, param, state, batch.form.geometry, own_controls)
-            del grad
-            for name in list(new):
-                batch.write(name, _if_taken(is_taken, new.pop(name), state.pop(name)))
-            change = change.addcmul_(weight_decay, tiles.moderate(param)) if decays_around else change
-            stepped = _if_taken(is_taken, torch.addcmul(param, lr, change, value=-1), param)
-            self._write_params(batch, stepped[:, own], tensors["param"])
-            batch.add_to_(descents, by_row[:, own].sum(1))
-            del change, stepped
+            operands, (*columns, rate) = BatchOperands(batch, step), batch.columns(table)
+            direction, products = tiles.compute_direction(operands, controls := Controls(*columns))
+            batch.add_to_(descents, products[:, operands.own].sum((1, 2)))
+            del products
+            param = operands.read("param")
+            direction = tiles.add_own_decay(operands, direction, param, controls)
+            direction.addcmul_(controls.decay, tiles.moderate(param))
+            operands.write_params(param.addcmul_(rate, direction, value=-1))
+            del direction, param
         return descents
 
-    def _write_params(self, batch: Batch, values: Tensor, params: list[Tensor]) -> None:
-        pieces: list[Piece] = [item.source for item in batch.items]
-        if batch.form.dtype.itemsize <= 2:
-            columns = torch.arange(values.shape[2], dtype=torch.int32, device=values.device)
-            draws = _rounding.draws(self._first_places(batch)[..., None] + columns, self._count)
-            values = _rounding.round_with_draws(values, batch.form.dtype, draws)
-        if (first := pieces[0]).tensor not in self._sparse:
-            torch._foreach_copy_([params[piece.tensor][piece.where] for piece in pieces], values.chunk(len(pieces)))
-            return
-        params[first.tensor][first.where] = values
-        for name in ("trace", "row_squares"):
-            self._shards[first.tensor].state[name][first.where] = first.state[name]
 
-    def _first_places(self, batch: Batch) -> Tensor:
-        """Of each of this rank's rows in its whole tensor, as far as the rounding reads them. They are kept."""
-        if "first_places" not in batch.cache:
-            rows, device = [], batch.like.device
-            for item in batch.items:
-                shard = self._shards[item.tensor]
-                some, down = (
-                    each if isinstance(each, Tensor) else torch.arange(each.start, each.stop, device=device)
-                    for each in item.source.where
-                )
-                rows.append((shard.cuts[self._ranks.rank] + some[:, None] * shard.shape[1] + down) * shard.shape[2])
-            batch.cache["first_places"] = (torch.cat(rows) & 0xFFFF).int()
-        return batch.cache["first_places"]
-
-
-def _take_in(batch: Batch, grad: Tensor, controls: Controls) -> None:
-    rate = controls.factors_rate
-    # A gradient that is not finite must not reach the moments, even at a rate of 0.
-    grad = torch.where(rate > 0, grad * controls.scale, 0)
-    for name, gram in tiles.grams(
-        grad, _state_of(batch, but=("momentum", "trace")), batch.form.geometry, controls
-    ).items():
+def _take_in(operands: BatchOperands, controls: Controls) -> None:
+    batch, rate = operands.batch, controls.factors_rate
+    for name, gram in tiles.grams(operands, controls).items():
         moments, is_right = batch.read(name, MOMENTS), name == "right"
-        gram = gram if batch.form.counts or not is_right else torch.zeros_like(gram)
+        gram = gram if batch.form.counts or not is_right else gram.zero_()
         decays = batch.form.is_first or not is_right
-        batch.write(name, torch.lerp(moments, gram, rate) if decays else moments.addcmul(gram, rate), MOMENTS)
-
-
-def _state_of(batch: Batch, but: tuple[str, ...] = ()) -> State:
-    """As `tiles` takes it."""
-    names = batch.items[0].views.keys() - {"grad", "param", *but}
-    return {name: batch.read(name, ROOTS if name in ("left", "right") else None) for name in names}
-
-
-def _read(batch: Batch, name: str, tensors: dict[str, list[Tensor]]) -> Tensor:
-    """The "grad" or the "param". A piece that straddles shards, or is listed, has a copy of its own."""
-    if name in batch.items[0].views:
-        return batch.read(name)
-    return batch.stack([tensors[name][item.tensor][item.source.where] for item in batch.items])
+        batch.write(name, moments.lerp_(gram, rate) if decays else moments.addcmul_(gram, rate), MOMENTS)
 
 
 def _if_taken(taken: Tensor | None, new: Tensor, old: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from torchlopt import _cuda_graph
 from torchlopt._checks import check_count
 from torchlopt.learned.helm.average import WeightAverage, with_average_of
+from torchlopt.learned.helm.budget import MOMENTUM_DTYPES
 from torchlopt.learned.helm.group_settings import HelmSettings, read_signals
 from torchlopt.learned.helm.rule import Helm2
 from torchlopt.learned.helm.schedule import Schedule, finishing_in
@@ -59,6 +60,8 @@ class Helm(LearnedOptimizer):
             most that a step's root mean square may be.
         weight_decay: As AdamW's: a step removes this times the step size of each entry. By default Helm chooses.
         average: Keep a running average of the weights, for `averaged`. It takes one more copy of them.
+        momentum_dtype: `torch.int8`, `torch.bfloat16` or `torch.float32`, for the matrices. By default it is no wider
+            than the parameter, and the whole state no larger than AdamW's. float32 lifts that limit.
         weights: "helm-v2", a weight file of the rule `Helm2`, or a pair `(rule, theta)`.
         fused: Use the fused kernel where it serves. False always runs the plain torch code.
         **adamws: AdamW's other arguments, such as `betas` and `eps`. They have no effect: Helm chooses its own.
@@ -76,6 +79,7 @@ class Helm(LearnedOptimizer):
         lr: float | Tensor = 1.0,
         weight_decay: float | None = None,
         average: bool = False,
+        momentum_dtype: torch.dtype | None = None,
         weights: Source | tuple[Rule, Theta] = DEFAULT_WEIGHTS,
         fused: bool | None = True,
         **adamws: Any,
@@ -86,6 +90,11 @@ class Helm(LearnedOptimizer):
             raise ValueError(f"Helm's second argument is num_steps, got {num_steps!r}. Write lr={num_steps!r}.")
         if not isinstance(average, bool):
             raise ValueError(f"average must be True or False, got {average!r}. Helm chooses the average's decay.")
+        if momentum_dtype is not None and momentum_dtype not in MOMENTUM_DTYPES:
+            raise ValueError(
+                f"momentum_dtype must be torch.int8, torch.bfloat16, torch.float32 or None, got {momentum_dtype!r}."
+            )
+        self._momentum_dtype = momentum_dtype
         super().__init__(params, weights, num_steps, lr=lr, weight_decay=weight_decay, fused=fused, **adamws)
         if not isinstance(self._rule, Helm2):
             raise ValueError(f"These weights are for the rule {rule_name(self._rule)}. Give them to LearnedOptimizer.")
@@ -196,7 +205,7 @@ class Helm(LearnedOptimizer):
         return layout, parts
 
     def _fitted(self, saved: SplitState, fresh: SplitState) -> SplitState:
-        return with_average_of(super()._fitted(saved, fresh), fresh)
+        return with_average_of(saved, fresh)
 
     def _follow_stored_state(self) -> None:
         super()._follow_stored_state()
@@ -204,7 +213,8 @@ class Helm(LearnedOptimizer):
             self._average.follow_stored_state(self._shared_state())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_length": self._length, "_average": self._average}
+        own = {name: getattr(self, name) for name in ("_length", "_average", "_momentum_dtype")}
+        return super().__getstate__() | own
 
     def _past_the_end(self) -> str:
         return "To go on, call finish_in(steps) with the number of steps to come."

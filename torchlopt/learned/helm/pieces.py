@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import accumulate, chain, pairwise, product
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchlopt._distributed import Ranks, copy_together_
@@ -94,7 +93,7 @@ class Pieces:
                 continue
             start, stop = (end - first, stop) if begin < first else (start, begin - first)
             copies = {name: _zeros_with_rows(entry, end - begin) for name, entry in shard.state.items()}
-            copies |= {name: torch.zeros_like(copies["momentum"]) for name in ("grad", "param")}
+            copies |= {name: copies["trace"].new_zeros(1, end - begin, columns) for name in ("grad", "param")}
             in_block = {rank: slice(part.start - begin, part.stop - begin) for rank, part in parts.items()}
             where = slice(0, 1), slice(parts[me].start - first, parts[me].stop - first)
             yield Piece(number, where, copies | {"right": shard.state["right"]}, in_block, me == min(parts))

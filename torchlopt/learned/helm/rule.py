@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchlopt import _rounding
 from torchlopt._checks import check_count
 from torchlopt._distributed import Ranks
 from torchlopt.learned.group_settings import GroupSettings
-from torchlopt.learned.helm import controller, shards, tiles, whitening
+from torchlopt.learned.helm import controller, momentum, shards, tiles, whitening
 from torchlopt.learned.helm.cpu import CPUHelm
-from torchlopt.learned.helm.geometry import BLOCK, Geometry, Kind, geometry_of, geometry_of_state
+from torchlopt.learned.helm.geometry import BLOCK, Kind, geometry_of, geometry_of_state
 from torchlopt.learned.helm.group_settings import HelmSettings
 from torchlopt.learned.helm.in_place import TorchHelm
 from torchlopt.learned.helm.network import MAX_HIDDEN_SIZE, network_weights
@@ -40,6 +41,7 @@ class Helm2(TensorwiseRule):
     _reads_marks: ClassVar[bool] = True
     _has_kernels: ClassVar[bool] = True
     _shards_by_rows: ClassVar[bool] = True
+    _packed_keys: ClassVar[tuple[str, ...]] = ("momentum",)
 
     hidden_size: int = 12
 
@@ -78,7 +80,8 @@ class Helm2(TensorwiseRule):
 
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         geometry = geometry_of(param.shape, marks)
-        state = {name: param.new_zeros(shape) for name, shape in geometry.state_shapes().items()}
+        shapes = geometry.state_shapes().items()
+        state = {name: param.new_zeros(shape, dtype=geometry.dtype_of(name, param.dtype)) for name, shape in shapes}
         for name in state.keys() & {"left", "right"}:
             whitening.set_to_identity_(state[name][1])
         if param.numel():
@@ -90,26 +93,55 @@ class Helm2(TensorwiseRule):
         return state
 
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
-        plan, geometries = Schedule(**run.state), [geometry_of_state(leaf.param, leaf.state) for leaf in leaves]
+        plan, tensors = Schedule(**run.state), [_WholeTensor(leaf, run.steps_taken) for leaf in leaves]
 
         def columns(rows: list[Tensor]) -> tuple[Tensor, ...]:
             return stacked(rows, plan.slope).unbind(1)
 
-        shapes = Shapes(*columns([_filled(each.as_shapes(), plan.slope) for each in geometries]))
+        shapes = Shapes(*columns([_filled(each.geometry.as_shapes(), plan.slope) for each in tensors]))
         defaults = _filled(DEFAULT_SETTINGS.values(), plan.slope)
         signals, controls = controller.steer(
             theta,
             Signals(*columns([leaf.state["signals"] for leaf in leaves])),
-            Sums(*columns(list(map(_sums, leaves, geometries)))),
+            Sums(*columns([tiles.sums_before(each).sum(0) for each in tensors])),
             shapes,
             Settings(*columns([defaults if leaf.settings is None else leaf.settings for leaf in leaves])),
             plan,
             run.steps_taken,
         )
-        changes, states, descents = zip(*map(_step, leaves, geometries, torch.stack(controls, 1)), strict=True)
+        changes, descents = zip(*map(_step, tensors, torch.stack(controls, 1)), strict=True)
         signals = controller.after_step(signals, controls, shapes, stacked(list(descents), plan.slope))
-        own = zip(changes, states, torch.stack(signals, 1), strict=True)
-        return [(change, state | {"signals": row.to(change)}) for change, state, row in own], run.state
+        own = zip(changes, tensors, torch.stack(signals, 1), strict=True)
+        return [(change, each.state | {"signals": row.to(change)}) for change, each, row in own], run.state
+
+
+class _WholeTensor:
+    """The `Operands` of one tensor. Nothing is overwritten: `state` gets new entries."""
+
+    def __init__(self, leaf: Leaf, count: Tensor) -> None:
+        self.geometry, self.leaf, self.state = geometry_of_state(leaf.param, leaf.state), leaf, dict(leaf.state)
+        self._count = count
+
+    def read(self, name: str, columns: int | None = None) -> Tensor:
+        if name in ("grad", "param"):
+            return getattr(self.leaf, name).reshape(self.geometry.shape)[..., :columns]
+        if name == "momentum":
+            stored, scales = self.state[name][..., :columns], self.state.get("momentum_scales")
+            return momentum.unpack(stored.to(self.leaf.param.dtype), scales, self.geometry)
+        return self.state[name][1] if name in ("left", "right") else self.state[name]
+
+    def scaled_grad(self, scale: Tensor) -> Tensor:
+        return self.read("grad") * scale
+
+    def write(self, name: str, value: Tensor) -> None:
+        if name == "momentum" and self.geometry.packing.momentum_dtype:
+            places = torch.arange(value.numel(), dtype=torch.int32, device=value.device).view(self.geometry.shape)
+            self.state |= momentum.pack(value, _rounding.draws(places, momentum.seed_of(self._count)), self.geometry)
+        else:
+            self.state[name] = value
+
+    def spare(self, tensor: Tensor) -> None:
+        return None
 
 
 def _filled(values: Iterable[float], like: Tensor) -> Tensor:
@@ -117,25 +149,14 @@ def _filled(values: Iterable[float], like: Tensor) -> Tensor:
     return torch.stack([like.new_full((), each) for each in values])
 
 
-def _sums(leaf: Leaf, geometry: Geometry) -> Tensor:
-    grad, param = (each.reshape(geometry.shape) for each in (leaf.grad, leaf.param))
-    return tiles.sums_before(grad, param, leaf.state, geometry).sum(0)
-
-
-def _step(leaf: Leaf, geometry: Geometry, row: Tensor) -> tuple[Tensor, State, Tensor]:
-    controls = Controls(*row.to(leaf.param))
-    grad, state = leaf.grad.reshape(geometry.shape) * controls.scale, dict(leaf.state)
-    if geometry.kind >= Kind.TALL:
-        for name, gram in tiles.grams(grad, _with_roots(state), geometry, controls).items():
-            moments = torch.lerp(state[name][0], gram, controls.factors_rate)
-            mean_eigenvalues = whitening.traces(moments) / moments.shape[1]
-            roots = whitening.inverse_roots(moments, mean_eigenvalues, controls.damping[None])
-            state[name] = torch.stack([moments, torch.where(controls.refreshes_roots > 0, roots, state[name][1])])
-    change, new, descents = tiles.compute_update(
-        grad, leaf.param.reshape(geometry.shape), _with_roots(state), geometry, controls
-    )
-    return change.reshape(leaf.param.shape), state | new, descents.sum()
-
-
-def _with_roots(state: State) -> State:
-    return state | {name: state[name][1] for name in state.keys() & {"left", "right"}}
+def _step(tensor: _WholeTensor, row: Tensor) -> tuple[Tensor, Tensor]:
+    """What to subtract, and the sum towards the descent."""
+    controls, geometry, state = Controls(*row.to(tensor.leaf.param)), tensor.geometry, tensor.state
+    for name, gram in tiles.grams(tensor, controls).items() if geometry.kind >= Kind.TALL else ():
+        moments = torch.lerp(state[name][0], gram, controls.factors_rate)
+        mean_eigenvalues = whitening.traces(moments) / moments.shape[1]
+        roots = whitening.inverse_roots(moments, mean_eigenvalues, controls.damping[None], geometry.block)
+        state[name] = torch.stack([moments, torch.where(controls.refreshes_roots > 0, roots, state[name][1])])
+    (direction, descents), param = tiles.compute_direction(tensor, controls), tiles.moderate(tensor.read("param"))
+    direction = torch.addcmul(tiles.add_own_decay(tensor, direction, param, controls), controls.decay, param)
+    return (controls.step * direction).reshape(tensor.leaf.param.shape), descents.sum()

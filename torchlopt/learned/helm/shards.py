@@ -18,7 +18,7 @@ from torchlopt.learned.tensorwise import State
 
 # In every entry but the signals.
 MATRIX_AXIS, ROW_AXIS = -3, -2
-_BY_ROW = "trace", "momentum", "row_squares", "left"
+_BY_ROW = "trace", "momentum", "momentum_scales", "row_squares", "left"
 
 
 class Shard(NamedTuple):
@@ -59,7 +59,8 @@ def own_shards(binding: Binding) -> list[Shard]:
         geometry = geometry_of_state(param, state, leading)
         cuts = [cut // geometry.columns for cut in _element_cuts(param.shape[leading:], ranks)]
         start, stop = cuts[ranks.rank : ranks.rank + 2]
-        own = {name: own_entry(state, name, param.device, working_dtype(param)) for name in list(state)}
+        dtypes = {name: geometry.dtype_of(name, working_dtype(param)) for name in state}
+        own = {name: own_entry(state, name, param.device, dtype) for name, dtype in dtypes.items()}
         if geometry.matrices > 1:
             shape = (stop - start) // geometry.rows, geometry.rows, geometry.columns
             some = slice(start // geometry.rows, stop // geometry.rows)

@@ -25,12 +25,12 @@ def set_to_identity_(zeros: Tensor) -> None:
 
 def gram_sums(left: Tensor, right: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
     """Each side's sums of products, of the gradient under the other side's inverse root."""
-    return block_grams(times(right, grads.mT).mT, left.shape[2]), block_grams(times(left, grads).mT, right.shape[2])
+    return block_grams(times_right(grads, right), left.shape[2]), block_grams(times(left, grads).mT, right.shape[2])
 
 
 def whiten(left: Tensor, right: Tensor, matrices: Tensor) -> Tensor:
     """Each matrix between its two inverse roots."""
-    return times(left, times(right, matrices.mT).mT)
+    return times_right(times(left, matrices), right)
 
 
 def traces(moments: Tensor) -> Tensor:
@@ -38,20 +38,26 @@ def traces(moments: Tensor) -> Tensor:
     return _blocks(moments, moments.shape[2]).diagonal(0, -2, -1).sum((1, 2))
 
 
-def inverse_roots(moments: Tensor, mean_eigenvalue: Tensor, damping: Tensor) -> Tensor:
-    """Of the moments over their mean eigenvalue, plus the damping. It needs only products, so it never syncs."""
+def inverse_roots(moments: Tensor, mean_eigenvalue: Tensor, damping: Tensor, tile: int = 0) -> Tensor:
+    """Of the moments over their mean eigenvalue, plus the damping. It needs only products, so it never syncs.
+
+    The narrow blocks along one `tile` are iterated as the one matrix that they make up.
+    """
     _, side, width = moments.shape
-    blocks, damping = (
-        _blocks(moments, width) / (mean_eigenvalue[:, None, None, None] + 1e-20),
-        damping[:, None, None, None],
-    )
-    identity = torch.eye(width, dtype=moments.dtype, device=moments.device)
-    bound = safe_sqrt(blocks.square().sum((-2, -1), keepdim=True)) + damping
-    root, inverse = (blocks + damping * identity) / bound, identity
-    for stretch in STRETCHES:
-        correction = 1.5 * stretch * identity - 0.5 * stretch**3 * (inverse @ root)
-        root, inverse = root @ correction, correction @ inverse
-    return _rows(inverse * bound.rsqrt(), side)
+    blocks = _blocks(moments, width) / (mean_eigenvalue[:, None, None, None] + 1e-20)
+    squares, damping = blocks.square().sum((-2, -1), keepdim=True), damping[:, None, None, None]
+    if width < min(tile, side):
+        by_tile = _blocks(squares.flatten(2), tile // width)
+        squares = by_tile.sum(2, keepdim=True).expand_as(by_tile).flatten(1, 2)[:, : blocks.shape[1], None]
+    bound, identity = safe_sqrt(squares) + damping, torch.eye(width, dtype=moments.dtype, device=moments.device)
+    root = (torch.addcmul(blocks, damping, identity) / bound).flatten(0, 1)
+    first, *others = STRETCHES
+    inverse = correction = torch.add(1.5 * first * identity, root, alpha=-0.5 * first**3)
+    for stretch in others:
+        root = root @ correction
+        correction = torch.baddbmm(identity, inverse, root, beta=1.5 * stretch, alpha=-0.5 * stretch**3)
+        inverse = correction @ inverse
+    return _rows(inverse.view_as(blocks) * bound.rsqrt(), side)
 
 
 def _blocks(matrices: Tensor, width: int) -> Tensor:
@@ -68,6 +74,13 @@ def times(factor: Tensor, matrices: Tensor) -> Tensor:
     """Each matrix with a block-diagonal factor on its left."""
     width = factor.shape[2]
     return _rows(_blocks(factor, width) @ _blocks(matrices, width), matrices.shape[1])
+
+
+def times_right(matrices: Tensor, factor: Tensor) -> Tensor:
+    """Each matrix with a block-diagonal factor on its right."""
+    width, columns = factor.shape[2], matrices.shape[2]
+    matrices = _blocks(matrices.mT, width).mT @ _blocks(factor, width)
+    return matrices.transpose(1, 2).flatten(2)[..., :columns]
 
 
 def block_grams(matrices: Tensor, width: int) -> Tensor:

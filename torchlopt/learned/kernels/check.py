@@ -70,7 +70,8 @@ def _errors(
     marks = {mark: [name for name in named if mark in named[name].marks] for each in samples for mark in each.marks}
     # Only in a pretrained table does the pure rule, which takes dense gradients, leave idle rows as sparse ones do.
     pretrained = {name: True for name in named if named[name].is_sparse}
-    state = transform.init(params, num_steps=10, pretrained=pretrained, **marks)
+    packing = {name: each.packing for name, each in named.items()}
+    state = transform.init(params, num_steps=10, pretrained=pretrained, packing=packing, **marks)
     sizes = StepSizes(list(params.values()), range(len(params)), len(params))
     binding = Binding(
         rule, theta, list(params.values()), list(state["tensors"].values()), state["model"], state["count"], sizes
@@ -95,7 +96,7 @@ def _errors(
             errors.append((f"step {step + 1} of {sample}", float(excess.clamp_min(0) / (change.norm() + 1e-6))))
         paths, wanted, spec = tree_flatten_named(expected)
         for path, truth, found in zip(paths, wanted, spec.flatten_up_to(_exact(state)), strict=True):
-            errors.append((f"after step {step + 1}, the state's {path}", _state_error(found, truth)))
+            errors.append((f"after step {step + 1}, the state's {path}", _state_error(found.double(), truth.double())))
     return errors
 
 

@@ -72,6 +72,7 @@ class Sample(NamedTuple):
     axis_order: tuple[int, ...] | None = None
     is_misaligned: bool = False
     is_sparse: bool = False
+    packing: Any = None
 
 
 class Kernel(ABC):

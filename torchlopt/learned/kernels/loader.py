@@ -9,7 +9,7 @@ import torch
 
 from torchlopt._internals import TORCH_LIBRARY
 
-_INTERFACE_VERSION = 8
+_INTERFACE_VERSION = 9
 
 
 def instruction_sets() -> list[str]:

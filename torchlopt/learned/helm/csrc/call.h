@@ -9,10 +9,11 @@ enum Kind : Index { kVector, kTable, kTall, kMatrix };
 // The state of a contiguous tensor of shape (particles, matrices, rows, columns), as geometry.py lays it out.
 // What its kind does not keep is null.
 struct TensorRecord {
-  float *trace, *momentum, *row_squares, *left, *right;
-  Storage param_storage, grad_storage;
+  void* momentum;
+  float *momentum_scales, *trace, *row_squares, *left, *right;
+  Storage param_storage, grad_storage, momentum_storage;
   Kind kind;
-  Index matrices, rows, columns, block, sample, bands;
+  Index matrices, rows, columns, block, left_width, right_width, sample, bands;
   const double* step_size;  // Its group's lr and weight_decay.
   // These change between steps. If rows are listed, the gradient is that of those rows alone, and a table's.
   const void* listed_grad;

@@ -12,12 +12,6 @@ namespace helm {
 struct alignas(64) Tile {
   static constexpr int kSide = 128;
   float at[kSide][kSide + 16];
-
-  void read(const float* from, Index stride, int rows, int columns) {
-    for (int row = 0; row < rows; ++row) {
-      for_vectors(columns, [&](Index column, int count) INLINED { store(&at[row][column], load(from + row * stride + column, count)); });
-    }
-  }
 };
 
 // Calls body(row, column, count) for each vector of a matrix.

@@ -35,7 +35,7 @@ class Step {
   bool run() {
     const FlushDenormals flush;
     static thread_local std::vector<float> values;
-    for_each(chunks_, [](const Job& job, Index chunk, Workspace&) { return measure(job, chunk); });
+    for_each(chunks_, [](const Job& job, Index chunk, Workspace&) { return job.has_only_float32s() ? measure<true>(job, chunk) : measure<false>(job, chunk); });
     add_up(chunks_, kSums, kSumCount);
     for (Index particle = first_; particle < end_; ++particle) run_program(call_, call_.steer, call_.steer_length, particle, values);
     const bool finite = std::all_of(jobs_.begin(), jobs_.end(), [](const Job& job) { return job.controls->is_finite > 0; });
@@ -116,7 +116,8 @@ class Step {
       if (job.kind() == kVector) return Sums{step_vector(job, tile)};
       const Index row_block = tile / job.right.blocks(), column_block = tile % job.right.blocks();
       const bool is_table = job.kind() == kTable || (job.kind() == kTall && job.controls->is_table > 0);
-      return Sums{is_table ? step_table(job, row_block, column_block) : step_tile(job, row_block, column_block, space)};
+      if (is_table) return Sums{step_table(job, row_block, column_block)};
+      return Sums{(job.has_only_float32s() ? step_tile<true> : step_tile<false>)(job, row_block, column_block, space)};
     });
   }
 

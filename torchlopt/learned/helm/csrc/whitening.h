@@ -4,22 +4,34 @@
 
 namespace helm {
 
-// One side's block-diagonal factor.
+// One side's block-diagonal factor. What is called a block here spans a tile, and may be made of narrower ones.
 struct Factor {
   float *moments, *roots;
-  Index side, block;
+  Index side, block, width;
   float mean_eigenvalue;
 
-  Index width() const { return std::min(side, block); }
   Index blocks() const { return (side + block - 1) / block; }
   int length(Index number) const { return std::min(side - number * block, block); }
-  Index offset(Index number) const { return number * block * width(); }
 
-  void read_root(Tile& out, Index number) const { out.read(roots + offset(number), width(), length(number), length(number)); }
+  // Calls body(row, column, place in the factor, count) for each vector of a block that is stored.
+  template <class Body>
+  INLINE void for_stored(Index number, Body body) const {
+    const Index n = length(number), stride = width, top = number * block, spread = stride < n ? block - stride : 0;
+    for (int row = 0; row < n; ++row) {
+      const Index first = row & spread, place = (top + row) * stride;
+      for_vectors(std::min(stride, n - first), [&](Index column, int count) INLINED { body(row, first + column, place + column, count); });
+    }
+  }
+
+  void read(Tile& out, const float* half, Index number) const {
+    const int n = length(number);
+    if (width < n) for_tile(n, n, [&](int row, Index column, int) INLINED { store(&out.at[row][column], Vec{}); });
+    for_stored(number, [&](int row, Index column, Index place, int count) INLINED { store(&out.at[row][column], load(half + place, count)); });
+  }
 
   void measure() {
     double trace = 0;
-    for (Index row = 0; row < side; ++row) trace += moments[row * width() + row % block];
+    for (Index row = 0; row < side; ++row) trace += moments[row * width + row % width];
     mean_eigenvalue = trace / side;
   }
 };
@@ -40,17 +52,15 @@ void accumulate_block(const Factor& left, const Factor& right, bool is_left, Ind
     const int depth = across.length(turn);
     if (is_left) read(other, block, turn), transpose(grad, other, length, depth);
     else read(grad, turn, block);
-    if (across.roots) across.read_root(other, turn), multiply(whitened, other, grad, depth, depth, length);
+    if (across.roots) across.read(other, across.roots, turn), multiply(whitened, other, grad, depth, depth, length);
     if (turn == 0) lower_gram<kOverwrite>(sum, whitened, depth, length);
     else lower_gram<kAdd>(sum, whitened, depth, length);
   }
   mirror(sum, length);
   const float share = 1.0f / across.side;
-  float* const moments = own.moments + own.offset(block);
-  for_tile(length, length, [&](int row, Index column, int count) INLINED {
-    float* const at = moments + row * own.width() + column;
-    const Vec old = load(at, count);
-    store(at, old + rate * (share * load(&sum.at[row][column]) - old), count);
+  own.for_stored(block, [&](int row, Index column, Index place, int count) INLINED {
+    const Vec old = load(own.moments + place, count);
+    store(own.moments + place, old + rate * (share * load(&sum.at[row][column]) - old), count);
   });
 }
 
@@ -64,7 +74,7 @@ inline void refresh_block(const Factor& factor, Index block, float damping, Work
     for_tile(n, n, [&](int row, Index column, int) INLINED { store(&out.at[row][column], scale * load(&in.at[row][column])); });
     for (int row = 0; row < n; ++row) out.at[row][row] += shift;
   };
-  root->read(factor.moments + factor.offset(block), factor.width(), n, n);
+  factor.read(*root, factor.moments, block);
   scale_and_shift(*root, *root, 1 / (factor.mean_eigenvalue + 1e-20f), 0);
   Vec squares = {};
   for_tile(n, n, [&](int row, Index column, int) INLINED { squares += load(&root->at[row][column]) * load(&root->at[row][column]); });
@@ -79,8 +89,8 @@ inline void refresh_block(const Factor& factor, Index block, float damping, Work
     else std::swap(inverse, correction);
   }
   const float unscale = 1 / std::sqrt(bound);
-  for_tile(n, n, [&](int row, Index column, int count) INLINED {
-    store(factor.roots + factor.offset(block) + row * factor.width() + column, unscale * load(&inverse->at[row][column]), count);
+  factor.for_stored(block, [&](int row, Index column, Index place, int count) INLINED {
+    store(factor.roots + place, unscale * load(&inverse->at[row][column]), count);
   });
 }
 

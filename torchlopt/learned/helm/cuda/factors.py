@@ -29,9 +29,16 @@ def leading(values):
 
 @triton.jit
 def _places(factor, i, j, ALIGNED: tl.constexpr):
-    """Of rows `i` of a factor and columns `j` of their block, and which of them exist."""
-    width = length(factor, rows.WIDTH, 4 if ALIGNED else 1)
-    return i.to(tl.int64) * width + j, (i < length(factor, rows.LENGTH, 1)) & (j < width)
+    """Of rows `i` of a factor and columns `j` of their tile, and which of them are stored."""
+    width, first = length(factor, rows.WIDTH, 4 if ALIGNED else 1), i & length(factor, rows.SPREAD, 1)
+    j -= first // 4 * 4 if ALIGNED else first
+    return i.to(tl.int64) * width + j, (i < length(factor, rows.LENGTH, 1)) & (j >= 0) & (j < width)
+
+
+@triton.jit
+def _extent(factor, BLOCK: tl.constexpr):
+    """Of its part in a tile."""
+    return tl.minimum(length(factor, rows.LENGTH, 1), BLOCK)
 
 
 @triton.jit
@@ -57,7 +64,7 @@ def _whitened_gram(
     sums, own_side = tl.zeros((BLOCK, BLOCK), tl.float32), block * BLOCK + tl.arange(0, BLOCK)
     for start in range(first * BLOCK, tl.minimum(last * BLOCK, length(other, rows.LENGTH, 1)), SOME):
         half = tl.zeros((BLOCK, SOME), tl.float32)
-        for inner in range(0, length(other, rows.WIDTH, 1), PART):
+        for inner in range(0, _extent(other, BLOCK), PART):
             within = inner + tl.arange(0, PART)
             summed = start // BLOCK * BLOCK + within
             if RIGHT:
@@ -154,7 +161,8 @@ def sum_traces(factors, controls, taken, traces):
         total = tl.zeros((_DIAGONAL_AT_ONCE,), tl.float32)
         for start in range(0, length(factor, rows.LENGTH, 1), _DIAGONAL_AT_ONCE):
             i = start + tl.arange(0, _DIAGONAL_AT_ONCE)
-            at, mask = _places(factor, i, i % length(factor, rows.WIDTH, 1), False)
+            j = (i & length(factor, rows.SPREAD, 1)) + i % length(factor, rows.WIDTH, 1)
+            at, mask = _places(factor, i, j, False)
             total += tl.load(floats(factor, rows.MOMENTS, 0, False) + at, mask, other=0.0)
         place = tl.load(factor + rows.TRACES) * _TRACES_ROW + tl.load(factor + rows.TRACE_COLUMN)
         tl.store(traces + place, tl.sum(total) * tl.load(factor + rows.COUNTS).to(tl.float32))
@@ -190,7 +198,7 @@ def refresh_roots(tasks, task_count, factors, controls, taken, traces, stretches
         factor, block = factors + tl.load(tasks + 2 * task) * FACTOR_ROW, tl.load(tasks + 2 * task + 1)
         if _is_due(factor, controls, taken):
             damping = tl.load(controls + tl.load(factor + rows.FACTOR_JOB) * CONTROLS_ROW + rows.DAMPING)
-            columns, width = tl.arange(0, _TRACES_ROW), length(factor, rows.WIDTH, 1)
+            columns, width = tl.arange(0, _TRACES_ROW), _extent(factor, BLOCK)
             is_of_its_side = (columns == 0) == (tl.load(factor + rows.TRACE_COLUMN) == 0)
             trace = tl.sum(
                 tl.load(traces + tl.load(factor + rows.TRACES) * _TRACES_ROW + columns, is_of_its_side, other=0.0)

@@ -4,11 +4,11 @@
 import triton
 import triton.language as tl
 
-from torchlopt.learned.helm import steering, tiles
+from torchlopt.learned.helm import momentum, steering, tiles
 from torchlopt.learned.helm.cuda.tables import FactorRow, SlabRow
 from torchlopt.learned.helm.geometry import BLOCK
 from torchlopt.learned.helm.records import Controls
-from torchlopt.learned.kernels.cuda.memory import FLOAT32, pointer, read, write_rounded
+from torchlopt.learned.kernels.cuda.memory import FLOAT32, INT8, draws, pointer, read, write_rounded
 
 
 def columns_of(row, names):
@@ -20,10 +20,11 @@ JOB, TENSOR, PARTICLE, GROUP, ROWS, COLUMNS = columns_of(SlabRow, "job tensor pa
 SAMPLE, BANDS, BLOCK_ROWS = columns_of(SlabRow, "sample bands block")
 OWN_START, OWN_STOP, OFFSET, FIRST, EXCHANGED = columns_of(SlabRow, "own_start own_stop offset first exchanged_grad")
 TRACE, MOMENTUM, ROW_SQUARES, LEFT, RIGHT = columns_of(SlabRow, "trace momentum row_squares left right")
+(MOMENTUM_SCALES,) = columns_of(SlabRow, "momentum_scales")
 FIRST_SPAN, PARTS, STRIP_SLOT, DESCENT_SLOT = columns_of(SlabRow, "first_span parts strip_slot descent_slot")
 ROW_STRIDE, INNER, OUTER_STRIDE, INNER_STRIDE = columns_of(SlabRow, "row_stride inner outer_stride inner_stride")
 
-FACTOR_JOB, MOMENTS, ROOTS, LENGTH, WIDTH = columns_of(FactorRow, "job moments roots length width")
+FACTOR_JOB, MOMENTS, ROOTS, LENGTH, WIDTH, SPREAD = columns_of(FactorRow, "job moments roots length width spread")
 SIDE, OTHER_SIDE, COUNTS, KEEPS = columns_of(FactorRow, "side other_side counts keeps")
 TRACES, TRACE_COLUMN, PARTIALS, SPANS = columns_of(FactorRow, "traces trace_column partials spans")
 
@@ -36,6 +37,7 @@ DAMPING, WEIGHT, INVERSE_TOTAL_WEIGHT = columns_of(Controls, "damping weight inv
 CONTROLS_ROW, SUMS_ROW = tl.constexpr(len(Controls._fields)), tl.constexpr(steering.SUMS_ROW)
 _BLOCK, _LEAST_SHARE = tl.constexpr(BLOCK), tl.constexpr(tiles.MOST_BOOST**-2)
 _MOST_DECAYED, _EXTREME = tl.constexpr(tiles.MOST_DECAYED), tl.constexpr(tiles.EXTREME)
+_MOST_INT8, _LEAST_SCALE = tl.constexpr(float(momentum.MOST_INT8)), tl.constexpr(momentum.LEAST_SCALE)
 # Triton's cache key holds the constants that a program reads by their bare names, and not those read as `rows.X`.
 # So `length`, which every program that reads a row calls, names them all.
 _ALL = tl.constexpr(str([(name, value) for name, value in globals().items() if isinstance(value, tl.constexpr)]))
@@ -117,8 +119,29 @@ def params_at(slab, addresses, i, j, PARAM: tl.constexpr, ALIGNED: tl.constexpr)
 
 
 @triton.jit
-def momenta_at(slab, i, j, ALIGNED: tl.constexpr):
-    return floats(slab, MOMENTUM, 0, ALIGNED) + (i * columns_in(slab, ALIGNED) + j)
+def _place_in_tensor(slab, i, j, ALIGNED: tl.constexpr):
+    return length(slab, FIRST, 1) + (i * columns_in(slab, ALIGNED) + j)
+
+
+@triton.jit
+def _momenta_at(slab, i, j, MOMENTA: tl.constexpr, ALIGNED: tl.constexpr):
+    return pointer(tl.load(slab + MOMENTUM), MOMENTA, ALIGNED) + (i * columns_in(slab, ALIGNED) + j)
+
+
+@triton.jit
+def _momentum_scales_at(slab, i, across):
+    tiles = tl.cdiv(columns_in(slab, False), length(slab, BLOCK_ROWS, 1))
+    return floats(slab, MOMENTUM_SCALES, 0, False) + (i * tiles + across), i < length(slab, ROWS, 1)
+
+
+@triton.jit
+def momenta(slab, i, j, across, mask, MOMENTA: tl.constexpr, ALIGNED: tl.constexpr):
+    """Entries of the column of tiles number `across`."""
+    values = read(_momenta_at(slab, i, j, MOMENTA, ALIGNED), mask, MOMENTA)
+    if MOMENTA == INT8:
+        at, exists = _momentum_scales_at(slab, i, across)
+        values *= tl.load(at, exists, other=0.0)
+    return values
 
 
 @triton.jit
@@ -152,12 +175,22 @@ def row_scales(slab, own, grad, i, across, exists, STORES: tl.constexpr):
 
 
 @triton.jit
-def advance_momentum(slab, own, grad, i, j, mask, ALIGNED: tl.constexpr):
-    """Take in the scaled gradient, and return the point ahead."""
-    at = momenta_at(slab, i, j, ALIGNED)
-    momentum = tl.load(at, mask, other=0.0)
+def advance_momentum(slab, own, counts, grad, i, j, across, mask, MOMENTA: tl.constexpr, ALIGNED: tl.constexpr):
+    """Take in the scaled gradient of whole rows of a tile. Gives the momentum, and the point ahead."""
+    at, momentum = _momenta_at(slab, i, j, MOMENTA, ALIGNED), momenta(slab, i, j, across, mask, MOMENTA, ALIGNED)
     momentum += tl.load(own + MOMENTUM_RATE) * (grad - momentum)
-    tl.store(at, momentum, mask)
+    mixed = tl.load(counts + tl.load(slab + PARTICLE)) * 2654435761 & 0xFFFFFFFF
+    index, seed = _place_in_tensor(slab, i, j, ALIGNED), (mixed ^ mixed >> 15) * 1540483477 >> 16 & 0xFFFF
+    if MOMENTA == INT8:
+        scales = tl.maximum(tl.max(tl.abs(momentum), 1, keep_dims=True) / _MOST_INT8, _LEAST_SCALE)
+        units = tl.floor(momentum * (1 / scales) + draws(index, seed).to(tl.float32) / 65536)
+        tl.store(at, tl.minimum(tl.maximum(units, -_MOST_INT8), _MOST_INT8).to(tl.int8), mask)
+        scales_at, exists = _momentum_scales_at(slab, i, across)
+        # Several warps may hold one row, and all of them must have read its scale.
+        tl.debug_barrier()
+        tl.store(scales_at, scales, exists)
+    else:
+        write_rounded(at, momentum, mask, index, seed, MOMENTA)
     return momentum, momentum + tl.load(own + LOOKAHEAD) * (grad - momentum)
 
 
@@ -180,7 +213,7 @@ def move(
     )
     own_decay *= tl.minimum(tl.maximum(decayed, -_MOST_DECAYED), _MOST_DECAYED)
     param -= lr * (step * (direction + own_decay) + decay * decayed)
-    index = length(slab, FIRST, 1) + (i * columns_in(slab, ALIGNED) + j)
+    index = _place_in_tensor(slab, i, j, ALIGNED)
     write_rounded(params, param, mask, index, tl.load(counts + tl.load(slab + PARTICLE)), PARAM)
     traces, is_watched = traces_at(slab, i, j, ALIGNED)
     trace = tl.load(traces, mask & is_watched, other=0.0)

@@ -19,7 +19,7 @@ _MARKS = {Kind.TABLE: ("embedding",), Kind.TALL: ("output",)}
 def shrink(whole: Sample, geometry: Geometry, is_sharded: bool) -> list[Sample]:
     """For one tensor. Strides reach the programs as data, so they count only as misalignment."""
     like = whole._replace(axis_order=None, is_misaligned=whole.is_misaligned or whole.axis_order is not None)
-    geometries = [geometry]
+    like, geometries = like._replace(packing=geometry.packing), [geometry]
     if is_sharded and geometry.kind >= Kind.TALL:
         # Ranks join their sums of products as the spans of a long matrix do.
         geometries.append(geometry._replace(rows=_SIDES[-1], columns=min(geometry.columns, BLOCK)))
@@ -36,7 +36,7 @@ def shrink(whole: Sample, geometry: Geometry, is_sharded: bool) -> list[Sample]:
 
 @functools.lru_cache(maxsize=4096)
 def _smallest_like(geometry: Geometry) -> Shape:
-    marks = Marks(False, geometry.kind is Kind.TABLE, output=geometry.kind is Kind.TALL)
+    marks = Marks(False, geometry.kind is Kind.TABLE, geometry.kind is Kind.TALL, packing=geometry.packing)
     # Its own sides come last: below 7, the roots of a long side would amplify the rounding of products too much.
     sides = [*sorted(itertools.product(_SIDES[1:], _SIDES), key=math.prod), (geometry.rows, geometry.columns)]
     # A third axis keeps a long matrix from being taken for a tall one.
@@ -46,10 +46,10 @@ def _smallest_like(geometry: Geometry) -> Shape:
 
 def _variant(geometry: Geometry) -> tuple[Any, ...]:
     """All by which tables.py chooses a tensor's programs, and whether it has several tiles."""
-    kind, _, rows, columns = geometry
+    kind, _, rows, columns, _ = geometry
     factors = [(columns, rows), (rows, columns)][: max(kind - Kind.TABLE, 0)]
-    widths = [(min(side, geometry.block), other > SPAN * geometry.block) for side, other in factors]
-    is_aligned = columns % 8 == 0 and geometry.sample % 4 == 0 and all(width % 4 == 0 for width, _ in widths)
-    blocks = {width > SMALL_BLOCK for width, _ in widths}
-    joined = {width > SMALL_BLOCK for width, is_joined in widths if is_joined}
+    is_wide = [(min(side, geometry.block) > SMALL_BLOCK, other > SPAN * geometry.block) for side, other in factors]
+    widths = geometry.widths[::-1][: len(factors)]
+    is_aligned = columns % 8 == 0 and all(width % 4 == 0 for width in (geometry.sample, *widths))
+    blocks, joined = {each for each, _ in is_wide}, {each for each, is_joined in is_wide if is_joined}
     return kind, is_aligned, blocks, joined, [columns > each for each in (1, SMALL_BLOCK, BLOCK)], rows > BLOCK

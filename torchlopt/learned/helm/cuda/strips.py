@@ -6,7 +6,7 @@ import triton.language as tl
 
 from torchlopt.learned.helm.cuda import rows, tables
 from torchlopt.learned.helm.cuda.rows import CONTROLS_ROW, SLAB_ROW, SUMS_ROW, floats, length, moderate, task_of
-from torchlopt.learned.kernels.cuda.memory import read
+from torchlopt.learned.kernels.cuda.memory import FLOAT32, read
 
 _STRIP, _SLOTS_AT_ONCE = tl.constexpr(tables.STRIP), tl.constexpr(512)
 
@@ -46,7 +46,7 @@ def _strip(
 
 @triton.jit
 def measure(
-    tasks, slabs, addresses, listings, partials,
+    tasks, slabs, addresses, listings, partials, MOMENTA: tl.constexpr,
     PARAM: tl.constexpr, GRAD: tl.constexpr, ALIGNED: tl.constexpr, WIDTH: tl.constexpr, LISTED: tl.constexpr,
 ):  # fmt: skip
     """The controller's `Sums`, over this rank's rows."""
@@ -64,7 +64,7 @@ def measure(
             if not LISTED:
                 sums += tl.where(place == 1, tl.sum(tl.where(watched & (grad == 0), 1.0, 0.0)), 0.0)
                 if tl.load(slab + rows.MOMENTUM) != 0:
-                    momentum = tl.load(rows.momenta_at(slab, i, j, ALIGNED), watched, other=0.0)
+                    momentum = rows.momenta(slab, i, j, 0, watched, MOMENTA, ALIGNED)
                     param = moderate(read(rows.params_at(slab, addresses, i, j, PARAM, ALIGNED), watched, PARAM))
                     sums += tl.where(place == 3, tl.sum(grad * momentum), 0.0)
                     sums += tl.where(place == 4, tl.sum(momentum * momentum), 0.0)
@@ -83,7 +83,7 @@ def move_vectors(
         own, height = controls + tl.load(slab + rows.JOB) * CONTROLS_ROW, length(slab, rows.ROWS, 1)
         grad, i, j, _, mask, _ = _strip(slab, addresses, addresses, height, part, GRAD, False, 1, False)
         grad *= tl.load(own + rows.SCALE)
-        momentum, ahead = rows.advance_momentum(slab, own, grad, i, j, mask, False)
+        momentum, ahead = rows.advance_momentum(slab, own, counts, grad, i, j, 0, mask, FLOAT32, False)
         at = floats(slab, rows.ROW_SQUARES, 0, False) + i
         squares = tl.load(at, mask, other=0.0)
         squares += tl.load(own + rows.MOMENTS_RATE) * (grad * grad - squares)

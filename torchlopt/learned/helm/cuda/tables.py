@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlopt.learned.helm import momentum
 from torchlopt.learned.helm.geometry import BLOCK, Geometry, Kind
 from torchlopt.learned.helm.pieces import Piece
 from torchlopt.learned.helm.shards import Shard
@@ -66,6 +67,7 @@ class SlabRow(NamedTuple):
     exchanged_grad: int
     trace: int
     momentum: int
+    momentum_scales: int
     row_squares: int
     left: int
     right: int
@@ -83,6 +85,7 @@ class FactorRow(NamedTuple):
     """Some blocks of one side's factor.
 
     Attributes:
+        spread: If its blocks are narrower than a tile, the bits of a row that give its first column there.
         side, other_side: Of the whole matrix.
         counts: Whether its trace enters the sum over the ranks.
         keeps: Whether its past does. The ranks add up a shared factor itself.
@@ -97,6 +100,7 @@ class FactorRow(NamedTuple):
     roots: int
     length: int
     width: int
+    spread: int
     side: int
     other_side: int
     counts: int
@@ -181,7 +185,7 @@ class Tables:
         slab, constants = len(self._slabs) - 1, _storage(job, piece) | {"WIDTH": width}
         if geometry.kind is Kind.VECTOR:
             self._plan("move_vectors", {name: constants[name] for name in ("PARAM", "GRAD")}, slab, parts)
-        self._plan("measure", constants | {"LISTED": job.is_listed}, slab, parts)
+        self._plan("measure", constants | _momenta(job) | {"LISTED": job.is_listed}, slab, parts)
         if geometry.kind in (Kind.TABLE, Kind.TALL):
             self._plan("move_tables", constants | {"LISTED": job.is_listed}, slab, parts)
         return slab
@@ -191,7 +195,7 @@ class Tables:
         side = min(geometry.block, max(geometry.rows, geometry.columns))
         constants |= {"TALL": geometry.kind is Kind.TALL, "BLOCK": SMALL_BLOCK if side <= SMALL_BLOCK else BLOCK}
         down, across = (math.ceil(each / geometry.block) for each in (rows, geometry.columns))
-        self._plan("move_tiles", constants, slab, down * across)
+        self._plan("move_tiles", constants | _momenta(job), slab, down * across)
         del constants["PARAM"]
         if geometry.kind is Kind.MATRIX:
             self._plan("sum_grams", constants, 2 * slab, down * self._spans(geometry.columns, geometry))
@@ -206,13 +210,15 @@ class Tables:
         sides = (geometry.rows, geometry.columns) if column else (geometry.columns, geometry.rows)
         entries = (self._address(each, job, matrix) for each in factor.unbind(-4))
         keeps = not is_summed or self._rank == 0
-        row = [job.number, *entries, length, width, *sides, counts, keeps, traces, column, partials, spans]
+        extent = min(sides[0], geometry.block)
+        spread = geometry.block - width if width < extent else 0
+        row = [job.number, *entries, length, width, spread, *sides, counts, keeps, traces, column, partials, spans]
         self._factors.append(FactorRow(*row))
-        number, constants = len(self._factors) - 1, {"BLOCK": SMALL_BLOCK if width <= SMALL_BLOCK else BLOCK}
+        number, constants = len(self._factors) - 1, {"BLOCK": SMALL_BLOCK if extent <= SMALL_BLOCK else BLOCK}
         if partials >= 0:
             self.partial_floats += math.ceil(spans * length * width / 4) * 4
             self._plan("join_grams", constants, number, math.ceil(length / SMALL_BLOCK))
-        self._plan("refresh_roots", constants, number, math.ceil(length / width))
+        self._plan("refresh_roots", constants, number, math.ceil(length / extent))
         return number
 
     def _address(self, entry: Tensor | None, job: "_Job", matrix: int) -> int:
@@ -220,7 +226,7 @@ class Tables:
         if entry is None:
             return 0
         each_particle = entry.flatten(0, -4).stride(0) if entry.ndim > 3 else 0
-        return entry.data_ptr() + 4 * (job.particle * each_particle + matrix * entry.stride(-3))
+        return entry.data_ptr() + entry.itemsize * (job.particle * each_particle + matrix * entry.stride(-3))
 
     def _spans(self, length: int, geometry: Geometry) -> int:
         return math.ceil(length / (SPAN * geometry.block))
@@ -273,7 +279,7 @@ class _Job(NamedTuple):
     is_listed: bool
 
 
-_ADDRESSED = "grad", "trace", "momentum", "row_squares"
+_ADDRESSED = "grad", "trace", "momentum", "momentum_scales", "row_squares"
 
 
 def _height(piece: Piece) -> int:
@@ -282,7 +288,8 @@ def _height(piece: Piece) -> int:
 
 def _storage(job: _Job, piece: Piece) -> dict[str, Any]:
     """The constants that say how a program reads this piece."""
-    geometry, wide = job.shard.geometry, [entry for name, entry in piece.state.items() if name != "row_squares"]
+    geometry = job.shard.geometry
+    wide = [entry for name, entry in piece.state.items() if name not in ("row_squares", "momentum_scales")]
     is_aligned = (
         job.form.is_aligned
         and not job.is_listed
@@ -291,6 +298,10 @@ def _storage(job: _Job, piece: Piece) -> dict[str, Any]:
     )
     grad = STORAGE[piece.state["grad"].dtype] if piece.in_block else job.form.grad_storage
     return {"PARAM": job.form.param_storage, "GRAD": grad, "ALIGNED": is_aligned}
+
+
+def _momenta(job: _Job) -> dict[str, Any]:
+    return {"MOMENTA": momentum.STORAGE[job.shard.geometry.dtype_of("momentum", torch.float32)]}
 
 
 def _merged(axes: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -5,9 +5,9 @@
 using Index = std::int64_t;
 
 // Raise it with any change to this file or to helm/csrc/call.h, so that a stale build is refused.
-constexpr Index kInterfaceVersion = 8;
+constexpr Index kInterfaceVersion = 9;
 
-enum Storage : Index { kFloat32, kBfloat16, kFloat16 };
+enum Storage : Index { kFloat32, kBfloat16, kFloat16, kInt8 };
 enum FeatureSet : Index { kMomenta, kAdafactor, kVelo };
 // Which of a tensor's two factored axes is its longest.
 enum Factoring : Index { kUnfactored, kLongestIsX, kLongestIsY };

@@ -1,5 +1,6 @@
 // One vector type and its few operations, for whichever instruction set the compiler was given.
 #pragma once
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -82,6 +83,15 @@ INLINE float total(Vec x) {
   std::memcpy(quads, &x, sizeof x);
   for (const Quad quad : quads) sum += quad;
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+INLINE float largest(Vec x) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &x, sizeof x);
+  Quad most = quads[0];
+  for (const Quad quad : quads) most = quad > most ? quad : most;
+  return std::max(std::max(most[0], most[2]), std::max(most[1], most[3]));
 }
 
 // All bits set in the first `count` lanes.

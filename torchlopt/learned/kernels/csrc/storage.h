@@ -28,11 +28,16 @@ INLINE Bits to_bfloat16(Vec x) {
   return (bits & 0x7fffffff) > 0x7f800000 ? Bits{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// x moved to a neighbour that half precision holds, as _rounding.py describes. It begins at element `first`.
-INLINE Vec round_stochastically(Vec x, Storage storage, Index first, Index steps_taken) {
+// The numbers by which the elements from `first` on are rounded, as _rounding.py describes.
+INLINE Bits draws(Index first, Index steps_taken) {
   Bits index;
-  for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane;
-  const Bits drawn = ((index + std::uint32_t(first)) * 19463u + std::uint32_t(steps_taken) * 40521u) & 0xffff;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) index[lane] = lane * 19463u;
+  return (index + (std::uint32_t(first) * 19463u + std::uint32_t(steps_taken) * 40521u)) & 0xffff;
+}
+
+// x moved to a neighbour that half precision holds. It begins at element `first`.
+INLINE Vec round_stochastically(Vec x, Storage storage, Index first, Index steps_taken) {
+  const Bits drawn = draws(first, steps_taken);
   const Bits magnitude = (Bits)x & 0x7fffffff;
   Bits rounded;
   if (storage == kBfloat16) {
@@ -47,12 +52,14 @@ INLINE Vec round_stochastically(Vec x, Storage storage, Index first, Index steps
 // A parameter less entries such as a mask's -inf, which are neither measured nor decayed.
 INLINE Vec moderate(Vec param) { return (Vec)((Bits)param & 0x7fffffff) < 0x1p40f ? param : Vec{}; }
 
+INLINE Index bytes_of(Storage storage) { return storage == kFloat32 ? 4 : storage == kInt8 ? 1 : 2; }
+
 struct Array {
   char* data;
   Storage storage;
 
   Array(const void* base, Storage storage, Index offset)
-      : data((char*)base + offset * (storage == kFloat32 ? 4 : 2)), storage(storage) {}
+      : data((char*)base + offset * bytes_of(storage)), storage(storage) {}
 
   INLINE Vec read(Index at, int count) const {
     if (__builtin_expect(storage == kFloat32, 1)) return load((const float*)data + at, count);
@@ -69,7 +76,7 @@ struct Array {
     else for (int lane = 0; lane < count; ++lane) to[lane] = halves[lane];
   }
 
-  INLINE void prefetch(Index at) const { __builtin_prefetch(data + at * (storage == kFloat32 ? 4 : 2), 0, 2); }
+  INLINE void prefetch(Index at) const { __builtin_prefetch(data + at * bytes_of(storage), 0, 2); }
 
  private:
   typedef std::uint16_t UnalignedHalves __attribute__((vector_size(2 * kLanes), aligned(2)));

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from torchlopt import _rounding
 
-FLOAT32, BFLOAT16, FLOAT16 = map(tl.constexpr, range(3))
+FLOAT32, BFLOAT16, FLOAT16, INT8 = map(tl.constexpr, range(4))
 _INDEX_STRIDE, _COUNT_STRIDE = tl.constexpr(_rounding.INDEX_STRIDE), tl.constexpr(_rounding.COUNT_STRIDE)
 
 
@@ -18,10 +18,12 @@ def pointer(address, STORAGE: tl.constexpr, ALIGNED: tl.constexpr):
     elif STORAGE == BFLOAT16:
         # Converted by hand, so that Triton's interpreter and a GPU run the same arithmetic.
         typed = address.to(tl.pointer_type(tl.int16))
-    else:
+    elif STORAGE == FLOAT16:
         typed = address.to(tl.pointer_type(tl.float16))
+    else:
+        typed = address.to(tl.pointer_type(tl.int8))
     if ALIGNED:
-        typed = tl.multiple_of(typed, 16)
+        typed = tl.multiple_of(typed, 8 if STORAGE == INT8 else 16)
     return typed
 
 
@@ -35,13 +37,18 @@ def read(at, mask, STORAGE: tl.constexpr):
 
 
 @triton.jit
+def draws(index, count):
+    """A number below 65536 for the elements `index` at step `count`."""
+    return ((index & 0xFFFF) * _INDEX_STRIDE + (count * _COUNT_STRIDE & 0xFFFF).to(tl.int32)) & 0xFFFF
+
+
+@triton.jit
 def write_rounded(at, values, mask, index, count, STORAGE: tl.constexpr):
     """Store the elements `index` of a parameter at step `count`, rounded as `_rounding.py` describes."""
     if STORAGE == FLOAT32:
         tl.store(at, values, mask)
     else:
-        drawn = ((index & 0xFFFF) * _INDEX_STRIDE + (count * _COUNT_STRIDE & 0xFFFF).to(tl.int32)) & 0xFFFF
-        bits = values.to(tl.int32, bitcast=True)
+        drawn, bits = draws(index, count), values.to(tl.int32, bitcast=True)
         size = bits & 0x7FFFFFFF
         is_finite, sign = size < 0x7F800000, bits ^ size
         if STORAGE == BFLOAT16:
