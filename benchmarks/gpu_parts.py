@@ -139,7 +139,7 @@ def counts() -> None:
     launched = len(launches.launches_of_a_step(footprint.helm, footprint.GPT2))
     report("Helm on GPT-2: launches", str(launched), "at most 25", launched <= 25)
     batched = launches.mean_plain_launches(footprint.helm, footprint.GPT2)
-    report("Helm on GPT-2: mean launches, plain", f"{batched:.0f}", "at most 2400", batched <= 2400)
+    report("Helm on GPT-2: mean launches, plain", f"{batched:.0f}", "at most 1000", batched <= 1000)
     for case, shapes in footprint.MEMORY_CASES.items():
         for path, most in {"Triton": 0.1, "plain": 1.0}.items():
             share = footprint.extra_memory(footprint.helm, shapes, triton=path == "Triton")

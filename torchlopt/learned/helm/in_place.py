@@ -13,6 +13,7 @@ from torchlopt import _cuda_graph
 from torchlopt._distributed import ALONE
 from torchlopt._precision import full_precision_products, widen
 from torchlopt.learned.helm import controller, momentum, tiles
+from torchlopt.learned.helm.batched_program import BatchedProgram
 from torchlopt.learned.helm.batches import Batch, Item, batches_of
 from torchlopt.learned.helm.factors import MOMENTS, Roots, Timetable, due_batches
 from torchlopt.learned.helm.geometry import Kind
@@ -21,12 +22,12 @@ from torchlopt.learned.helm.pieces import Piece, Pieces
 from torchlopt.learned.helm.records import Controls, Settings, Shapes, Signals, Sums
 from torchlopt.learned.helm.schedule import Schedule
 from torchlopt.learned.helm.shards import own_shards
-from torchlopt.learned.helm.steering import schedule_entries, settings_table, shapes_table
+from torchlopt.learned.helm.steering import TABLES, programs_of, schedule_entries, settings_table, shapes_table
 from torchlopt.learned.kernels.interface import Binding, Kernel, Phases, own_count
 from torchlopt.learned.kernels.tensor_table import upload
 
 # The arrays of a batch's size that exist at once: in a step, in one that rounds to a narrow dtype, and for the roots.
-_COPIES, _COPIES_WHEN_ROUNDING, _COPIES_FOR_ROOTS = 4.3, 7.5, 8
+_COPIES, _COPIES_WHEN_ROUNDING, _COPIES_FOR_ROOTS = 4.36, 7.5, 8
 # Below the least, launches would cost more than the work.
 _LEAST_ELEMENTS, _MOST_ELEMENTS = 2**15, 2**25
 # Then they stay in a processor's caches.
@@ -62,6 +63,8 @@ class TorchHelm(Kernel):
         self._settings, rows = settings_table(binding, dtype)
         self._settings_rows = upload(rows, device)
         self._plan_for(set())
+        programs, theta = programs_of(binding.rule), [binding.theta[name].flatten() for name in binding.rule._shapes()]
+        self._program = programs and BatchedProgram(programs.steer, torch.cat(theta).tolist(), self._zeros())
 
     def phases(self, params: list[Tensor], grads: list[Tensor], loss: Tensor | None) -> Phases:
         if self.rows.keys() != self._sparse:
@@ -80,18 +83,17 @@ class TorchHelm(Kernel):
         yield [sums]
 
         before, shapes = torch.stack([each.to(sums) for each in self._signals]), Shapes(*self._shapes.unbind(1))
-        old, settings = Signals(*before.unbind(1)), Settings(*self._settings[self._settings_rows].to(sums).unbind(1))
         guard = self.binding.guard
         with full_precision_products(sums.device):
-            given = old, Sums(*sums.unbind(1)), shapes, settings, self._plan, self._count
-            signals, controls = controller.steer(self._theta, *given, self._timetable.ages(old))
+            observed, table = self._steer(before, sums).tensor_split([len(Signals._fields)], 1)
+            signals, controls = Signals(*observed.unbind(1)), Controls(*table.unbind(1))
             # With None, the step is known to be taken.
             taken = None if guard is None else cast(Tensor, guard.allows(controls.is_finite[0] > 0, loss))
             if taken is not None and _cuda_graph.may_read(taken.device):
                 if not taken:
                     return
                 taken = None
-            table, step = _if_taken(taken, torch.stack(controls, 1), self._idle), step._replace(taken=taken)
+            table, step = _if_taken(taken, table, self._idle), step._replace(taken=taken)
             yield from self._advance_factors(step, table)
             descents = self._move(batches, step, table)
         self._pieces.keep()
@@ -101,6 +103,20 @@ class TorchHelm(Kernel):
         torch._foreach_copy_(self._signals, _if_taken(taken, after, before).unbind())
         self._count.add_(1 if taken is None else taken)
         self._timetable.advance()
+
+    def _steer(self, signals: Tensor, sums: Tensor) -> Tensor:
+        """Each tensor's new signals and its controls, in one row."""
+        old, settings = Signals(*signals.unbind(1)), self._settings[self._settings_rows].to(sums)
+        turn = self._timetable.ages(old)
+        if self._program is None:
+            given = Sums(*sums.unbind(1)), Shapes(*self._shapes.unbind(1)), Settings(*settings.unbind(1))
+            observed, controls = controller.steer(self._theta, old, *given, self._plan, self._count, turn)
+            return torch.stack([*observed, *controls], 1)
+        tables = {"signals": signals, "sums": sums, "shapes": self._shapes, "settings": settings, "turn": turn[:, None]}
+        tables |= {
+            name: each.to(sums).view(1, 1) for name, each in (("count", self._count), *self._plan._asdict().items())
+        }
+        return self._program({TABLES.index(name): table for name, table in tables.items()})
 
     def _plan_for(self, sparse: set[int]) -> None:
         device, self._sparse = self.binding.device, sparse
@@ -152,6 +168,8 @@ class TorchHelm(Kernel):
     def _move(self, batches: list[Batch], step: Step, table: Tensor) -> Tensor:
         lr = self.binding.step_sizes.table[self._groups, :1].to(table)
         descents, table = self._zeros(), torch.cat([table, lr * Controls(*table.unbind(1)).step[:, None]], 1)
+        settings, place = self.binding.settings, Settings._fields.index("weight_decay")
+        has_users_decay = settings is not None and any(settings.on_host()[place :: len(Settings._fields)])
         for batch in batches:
             operands, (*columns, rate) = BatchOperands(batch, step), batch.columns(table)
             direction, products = tiles.compute_direction(operands, controls := Controls(*columns))
@@ -159,7 +177,8 @@ class TorchHelm(Kernel):
             del products
             param = operands.read("param")
             direction = tiles.add_own_decay(operands, direction, param, controls)
-            direction.addcmul_(controls.decay, tiles.moderate(param))
+            if has_users_decay:
+                direction.addcmul_(controls.decay, tiles.moderate(param))
             operands.write_params(param.addcmul_(rate, direction, value=-1))
             del direction, param
         return descents

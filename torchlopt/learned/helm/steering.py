@@ -1,4 +1,4 @@
-"""The controller as two programs for the compiled kernels, and the tables that the programs read and write."""
+"""The controller as two programs for the kernels, and the tables that the programs read and write."""
 
 import functools
 import math
@@ -18,7 +18,10 @@ from torchlopt.learned.kernels.interface import Binding, own_count, own_entry
 from torchlopt.learned.kernels.tensor_table import upload
 
 # A job is one tensor of one particle. It has a row in each of these, and from "count" on that is its particle's.
-TABLES = "sums", "controls", "descent", "signals", "observed", "shapes", "settings", "count", *schedule.Schedule._fields
+TABLES = (
+    *("sums", "controls", "descent", "signals", "observed", "shapes", "settings", "turn"),
+    *("count", *schedule.Schedule._fields),
+)
 _INTEGERS = "count", "num_steps", "begin", "end"
 # The sums are padded to a power of 2.
 SUMS_ROW = 8
@@ -55,7 +58,9 @@ def _trace(rule: Any, code: tuple[Any, ...]) -> Programs | None:
     try:
         measured = row(before, "signals", Signals), row(before, "sums", Sums)
         given = row(before, "shapes", Shapes), row(before, "settings", Settings)
-        observed, controls = controller.steer(theta, *measured, *given, plan, value(before, "count"))
+        observed, controls = controller.steer(
+            theta, *measured, *given, plan, value(before, "count"), value(before, "turn")
+        )
         before.store(TABLES.index("observed"), observed)
         before.store(TABLES.index("controls"), controls)
         stepped = row(after, "observed", Signals), row(after, "controls", Controls), row(after, "shapes", Shapes)
@@ -100,6 +105,7 @@ class Steering:
         own = {"sums": self.sums, "controls": self.controls, "descent": self.descent, "observed": self._observed}
         found = {name: rows(table, numbers * len(signals) + tensors) for name, table in own.items()}
         found["signals"] = upload(list(map(Tensor.data_ptr, signals)), tensors.device) + 4 * widths[-1] * numbers
+        found["turn"] = found["signals"] + 4 * Signals._fields.index("age")
         found["shapes"] = rows(self._shapes, tensors)
         found["settings"] = rows(self._settings, upload(groups, tensors.device))
         for name, entry in {"count": self.count, **schedule_entries(binding, torch.float32)}.items():
@@ -133,7 +139,7 @@ def settings_table(binding: Binding, dtype: torch.dtype) -> tuple[Tensor, list[i
     """A table of `Settings` that follows the param groups, and each tensor's row in it."""
     if binding.settings is None:
         return upload([list(DEFAULT_SETTINGS.values())], binding.device, dtype), [0] * len(binding.params)
-    return binding.settings, binding.step_sizes.rows
+    return binding.settings.table, binding.step_sizes.rows
 
 
 def schedule_entries(binding: Binding, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -101,13 +101,13 @@ def add_own_decay(tiles: Operands, direction: Tensor, param: Tensor, controls: C
         return direction
     decay = param.sign()
     decay = torch.clamp(torch.mul(decay, direction, out=spare(decay)), 0, 0.5, out=spare(decay))
-    decay = torch.mul(decay, 2 * controls.cautious_decay, out=spare(decay))
+    decay = torch.mul(decay, controls.cautious_decay, out=spare(decay))
     if kind is not Kind.MATRIX:
         size = param.abs()
         size = torch.clamp_min(size, MOST_DECAYED, out=spare(size))
-        decay = torch.addcdiv(decay, controls.table_decay, size, value=MOST_DECAYED, out=spare(decay))
+        decay = torch.addcdiv(decay, controls.table_decay, size, value=MOST_DECAYED / 2, out=spare(decay))
         del size
-    return torch.addcmul(direction, decay, param.clamp(-MOST_DECAYED, MOST_DECAYED), out=spare(direction))
+    return torch.addcmul(direction, decay, param.clamp(-MOST_DECAYED, MOST_DECAYED), value=2, out=spare(direction))
 
 
 def _advance_momentum(tiles: Operands, grad: Tensor, rate: Tensor) -> Tensor:

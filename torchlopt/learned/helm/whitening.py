@@ -54,9 +54,9 @@ def inverse_roots(moments: Tensor, mean_eigenvalue: Tensor, damping: Tensor, til
     first, *others = STRETCHES
     inverse = correction = torch.add(1.5 * first * identity, root, alpha=-0.5 * first**3)
     for stretch in others:
-        root = root @ correction
+        root = root.bmm(correction)
         correction = torch.baddbmm(identity, inverse, root, beta=1.5 * stretch, alpha=-0.5 * stretch**3)
-        inverse = correction @ inverse
+        inverse = correction.bmm(inverse)
     return _rows(inverse.view_as(blocks) * bound.rsqrt(), side)
 
 
@@ -66,6 +66,10 @@ def _blocks(matrices: Tensor, width: int) -> Tensor:
     return (F.pad(matrices, (0, 0, 0, missing)) if missing else matrices).unflatten(1, (-1, width))
 
 
+def _products(first: Tensor, second: Tensor) -> Tensor:
+    return torch.bmm(first.flatten(0, 1), second.flatten(0, 1)).unflatten(0, first.shape[:2])
+
+
 def _rows(blocks: Tensor, side: int) -> Tensor:
     return blocks.flatten(1, 2)[:, :side]
 
@@ -73,17 +77,17 @@ def _rows(blocks: Tensor, side: int) -> Tensor:
 def times(factor: Tensor, matrices: Tensor) -> Tensor:
     """Each matrix with a block-diagonal factor on its left."""
     width = factor.shape[2]
-    return _rows(_blocks(factor, width) @ _blocks(matrices, width), matrices.shape[1])
+    return _rows(_products(_blocks(factor, width), _blocks(matrices, width)), matrices.shape[1])
 
 
 def times_right(matrices: Tensor, factor: Tensor) -> Tensor:
     """Each matrix with a block-diagonal factor on its right."""
     width, columns = factor.shape[2], matrices.shape[2]
-    matrices = _blocks(matrices.mT, width).mT @ _blocks(factor, width)
+    matrices = _products(_blocks(matrices.mT, width).mT, _blocks(factor, width))
     return matrices.transpose(1, 2).flatten(2)[..., :columns]
 
 
 def block_grams(matrices: Tensor, width: int) -> Tensor:
     """The products of the rows within each block."""
-    blocks = _blocks(matrices, width)
-    return _rows(blocks @ blocks.mT, matrices.shape[1])
+    blocks = _blocks(matrices, width).flatten(0, 1)
+    return _rows(blocks.bmm(blocks.mT).unflatten(0, (len(matrices), -1)), matrices.shape[1])

@@ -38,7 +38,7 @@ class Binding:
         particle_axes: Theta, the tensors and the state all lead with this many axes of independent optimizers.
         over_particles: Maps a function over one such axis.
         cache: For what depends on theta alone. Later bindings of the same theta may be handed the same dict.
-        settings: The table of `Plan.rule_settings`, with the rows of `step_sizes`. With None the defaults hold.
+        settings: `Plan.rule_settings`, with the rows of `step_sizes`. With None the defaults hold.
         exchange: Brings each rank its rows, if some of `params` lie otherwise.
     """
 
@@ -54,7 +54,7 @@ class Binding:
     particle_axes: int = 0
     over_particles: Callable[[Any], Any] = lambda function: function
     cache: dict[Any, Any] = field(default_factory=dict)
-    settings: Tensor | None = None
+    settings: StepSizes | None = None
     exchange: RowExchange | None = None
 
     @property

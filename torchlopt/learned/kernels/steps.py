@@ -48,7 +48,7 @@ class KernelStep:
         params, states = [plan.params[place] for place in present], [own_state(entries) for entries in own]
         binding = Binding(rule, theta, params, states, _under(_MODEL, shared), shared["count"], sizes, guard)
         binding.exchange = exchange
-        binding.settings = None if plan.rule_settings is None else plan.rule_settings.table
+        binding.settings = plan.rule_settings
         bound = dispatch.bind(binding, [grads[place] for place in present], compiled=fused, plain=True)
         if bound is None:
             return None
