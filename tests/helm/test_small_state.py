@@ -14,6 +14,7 @@ from benchmarks import footprint
 from tests.helm.backends import THETA, backend_fixture
 from tests.helm.test_rule import dense_inverse_root, without_feedback
 from tests.helpers import HELM2, assert_same, randn
+from tests.hosts.test_helm_shards import run_on_ranks
 from torchlopt import _cuda_graph
 from torchlopt.learned.helm import whitening
 from torchlopt.learned.helm.geometry import Packing
@@ -148,3 +149,10 @@ def test_a_7b_llama_takes_under_1_6_bytes_a_parameter_in_int8():
 def test_another_dtype_is_refused(dtype):
     with pytest.raises(ValueError, match=r"momentum_dtype must be torch\.int8"):
         helm(momentum_dtype=dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks run Triton's interpreter")
+def test_shards_equal_one_process_and_add_up_the_factors_only_when_they_are_due(tmp_path):
+    due, not_due = run_on_ranks(3, "packed_shards", tmp_path)
+    assert not_due < 256 < 4096 < due

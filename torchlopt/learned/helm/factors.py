@@ -1,4 +1,4 @@
-"""When the batched path updates the factors, and its renewal of their inverse roots."""
+"""When the factors are updated, and the batched path's renewal of their inverse roots."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -27,14 +27,14 @@ class Timetable:
         self._ages: tuple[Tensor, Tensor] | None = None
         self._version = -1
 
-    def ages(self, signals: Signals) -> Tensor:
+    def ages(self) -> Tensor:
         """Those that the controller is to time the factors by. It waits for the device only after a load."""
         if not counts_on_the_host(self._device):
             self._ages = None
-            return signals.age
+            return self._true_ages()
         if self._ages is None or self._version != _internals.version_of(self._signals[0]):
-            on_host = torch.zeros(len(self._signals), device="cpu") if signals.age.is_meta else signals.age.cpu()
-            self._ages = on_host.clone(), signals.age.clone()
+            ages = self._true_ages()
+            self._ages = torch.zeros(len(ages), device="cpu") if ages.is_meta else ages.to("cpu", copy=True), ages
         return self._ages[1]
 
     def due(self, controls: Controls) -> list[list[bool]]:
@@ -51,6 +51,9 @@ class Timetable:
         self._version = _internals.version_of(self._signals[0])
         for ages in self._ages or ():
             ages.add_(1)
+
+    def _true_ages(self) -> Tensor:
+        return Signals(*torch.stack([row.to(self._device) for row in self._signals]).unbind(1)).age
 
 
 def counts_on_the_host(device: torch.device) -> bool:

@@ -107,7 +107,7 @@ class TorchHelm(Kernel):
     def _steer(self, signals: Tensor, sums: Tensor) -> Tensor:
         """Each tensor's new signals and its controls, in one row."""
         old, settings = Signals(*signals.unbind(1)), self._settings[self._settings_rows].to(sums)
-        turn = self._timetable.ages(old)
+        turn = self._timetable.ages().to(sums)
         if self._program is None:
             given = Sums(*sums.unbind(1)), Shapes(*self._shapes.unbind(1)), Settings(*settings.unbind(1))
             observed, controls = controller.steer(self._theta, old, *given, self._plan, self._count, turn)

@@ -84,6 +84,7 @@ class Steering:
         controls: What `steer` leaves for the kernel.
         addresses: For each job, those of its rows, in the order of `TABLES`.
         weights: Each particle's theta in one row.
+        turns: On shards, the kernel fills it with the ages that time the factors. Otherwise the signals have them.
     """
 
     def __init__(self, binding: Binding, geometries: list[Geometry], signals: list[Tensor]) -> None:
@@ -96,6 +97,7 @@ class Steering:
             torch.zeros(particles * len(signals), width, dtype=torch.float32, device=device) for width in widths
         )
         self._shapes, self._sparse = shapes_table(geometries, (), device, torch.float32), set[int]()
+        self.turns = self.descent.new_zeros(len(signals))
         self._settings, groups = settings_table(binding, torch.float32)
         numbers, tensors = torch.arange(particles, device="cpu")[:, None], torch.arange(len(signals), device="cpu")
 
@@ -105,7 +107,8 @@ class Steering:
         own = {"sums": self.sums, "controls": self.controls, "descent": self.descent, "observed": self._observed}
         found = {name: rows(table, numbers * len(signals) + tensors) for name, table in own.items()}
         found["signals"] = upload(list(map(Tensor.data_ptr, signals)), tensors.device) + 4 * widths[-1] * numbers
-        found["turn"] = found["signals"] + 4 * Signals._fields.index("age")
+        own_age = found["signals"] + 4 * Signals._fields.index("age")
+        found["turn"] = own_age if binding.shards is None else rows(self.turns, tensors)
         found["shapes"] = rows(self._shapes, tensors)
         found["settings"] = rows(self._settings, upload(groups, tensors.device))
         for name, entry in {"count": self.count, **schedule_entries(binding, torch.float32)}.items():

@@ -133,7 +133,7 @@ def sum_grams(
 
 @triton.jit
 def join_grams(tasks, factors, controls, taken, grams, BLOCK: tl.constexpr):
-    """Finish some rows of a factor that several tasks or ranks have summed. Ranks add up the result at every step."""
+    """Finish some rows of a factor that several tasks or ranks have summed. Ranks add up the result."""
     number, part = task_of(tasks)
     factor = factors + number * FACTOR_ROW
     rate = tl.where(

@@ -11,6 +11,7 @@ from torchlopt._distributed import ALONE
 from torchlopt.learned.helm.cuda import factors, samples, strips, tiles
 from torchlopt.learned.helm.cuda.controller import triton_program
 from torchlopt.learned.helm.cuda.tables import TRACES_ROW, Tables, form_of, strides_of
+from torchlopt.learned.helm.factors import Timetable
 from torchlopt.learned.helm.geometry import BLOCK, Kind, geometry_of_state
 from torchlopt.learned.helm.pieces import Pieces
 from torchlopt.learned.helm.records import Controls
@@ -63,6 +64,8 @@ class TritonHelm(Kernel):
         self._pieces = Pieces(self._shards, binding.shards or ALONE, sys.maxsize)
         self._forms = list(map(form_of, params, grads, geometries))
         self._shared_moments = [shard.state["right"][0] for shard in self._shards if shard.is_shared]
+        # Ranks must know on the host whether to add up the factors. One process leaves that to the programs.
+        self._timetable = binding.shards and Timetable([shard.signals for shard in self._shards], device)
         self._addresses = Addresses(len(params), device)
         # For each tensor, the address of the rows that its sparse gradient lists, and their number.
         self._listings = torch.zeros(2 * len(params), dtype=torch.int64, device=device)
@@ -82,11 +85,29 @@ class TritonHelm(Kernel):
         self._launch(strips.measure, *located, self._listings, self._partials)
         yield [self._add_up("strip", self._partials, steering.sums)]
 
+        if self._timetable is not None:
+            steering.turns.copy_(self._timetable.ages())
         self._run(self._steer, self._always)
         guard, is_finite = self.binding.guard, steering.controls[:, Controls._fields.index("is_finite")]
         # A guard has one particle, all of whose tensors are told the same.
         taken = self._always if guard is None else cast(Tensor, guard.allows(is_finite[0] > 0, loss))
         steered = steering.controls, taken
+        if self._timetable is None or any(self._timetable.due(Controls(*steering.controls.unbind(1)))[0]):
+            yield from self._advance_factors(located, steered)
+        moving = *located, *steered, self.binding.step_sizes.table, steering.count, self._partial_descents.zero_()
+        self._launch(tiles.move_tiles, *moving, tables.factors, num_stages=1)
+        self._launch(strips.move_tables, *moving, self._listings)
+        self._launch(strips.move_vectors, *moving)
+        self._pieces.keep()
+        yield [self._add_up("descent", self._partial_descents, steering.descent)]
+
+        self._run(self._after_step, taken)
+        steering.count.add_(taken)
+        if self._timetable is not None:
+            self._timetable.advance()
+
+    def _advance_factors(self, located: tuple[Tensor, Tensor], steered: tuple[Tensor, Tensor]) -> Phases:
+        tables = self._tables
         self._launch(factors.sum_grams, *located, *steered, tables.factors, self._work, num_stages=2)
         self._launch(factors.join_grams, tables.factors, *steered, self._work)
         shared_traces = [self._traces[: tables.shared_matrices].zero_()] if tables.shared_matrices else []
@@ -97,15 +118,6 @@ class TritonHelm(Kernel):
             arguments = *tasks, tables.factors, *steered, self._traces, self._stretches, self._work
             programs = min(tasks.programs, self._roots_at_once * (BLOCK // constants["BLOCK"]) ** 2)
             tensor_table.launch(factors.refresh_roots, programs, *arguments, **_with_warps(constants), num_stages=1)
-        moving = *located, *steered, self.binding.step_sizes.table, steering.count, self._partial_descents.zero_()
-        self._launch(tiles.move_tiles, *moving, tables.factors, num_stages=1)
-        self._launch(strips.move_tables, *moving, self._listings)
-        self._launch(strips.move_vectors, *moving)
-        self._pieces.keep()
-        yield [self._add_up("descent", self._partial_descents, steering.descent)]
-
-        self._run(self._after_step, taken)
-        steering.count.add_(taken)
 
     def _plan_for(self, listed: set[int]) -> None:
         tables = self._tables = Tables(self.binding, self._shards, self._pieces.all, self._forms, listed)
