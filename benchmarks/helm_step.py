@@ -1,4 +1,4 @@
-"""What Helm costs beside fused AdamW on a CPU: a whole training step of a Llama, and the state for GPT-2.
+"""What Helm costs beside fused AdamW on one thread of a CPU: its own step, and a whole training step of a Llama.
 
 python benchmarks/helm_step.py
 """
@@ -8,19 +8,26 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import footprint
 import torch
-import transformers
 from kfac_transformers import language_model
 
 import torchlopt
 from torchlopt.experiments.muon import Muon
+from torchlopt.learned.helm.records import Signals
 
 OPTIMIZERS: dict[str, Callable[[torch.nn.Module], Any]] = {
     "AdamW": lambda model: torch.optim.AdamW(model.parameters(), 1e-3, fused=True),
     "Helm": torchlopt.Helm,
     "Muon": lambda model: Muon(model, 1e-3),
+}
+SHAPES = {
+    "4 layers, 160 wide": list(footprint.gpt2_layer(160)) * 4,
+    "1 layer, 1,280 wide": footprint.gpt2_layer(1280),
+    "64 adapters of rank 8, 4,096 wide": footprint.STATE_CASES["LoRA, rank 8"],
 }
 # A turn holds one renewal of Helm's roots. The first steps, which renew them more often, are left out.
 STEPS_IN_TURN, TURNS, EARLY_TURNS = 8, 15, 4
@@ -44,24 +51,39 @@ def step_seconds(rows: int) -> dict[str, float]:
     return {name: statistics.median(each[EARLY_TURNS:]) for name, each in times.items()}
 
 
-def state_bytes(name: str) -> int:
-    with torch.device("meta"):
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-    for param in model.parameters():
-        param.grad = torch.empty_like(param)
-    optimizer = torchlopt.Helm(model) if name == "Helm" else torch.optim.AdamW(model.parameters())
-    optimizer.step()
-    return sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+def own_step_seconds(shapes: footprint.Shapes, age: int, **makers: Callable[..., Any]) -> dict[str, float]:
+    """Means over 32 steps, a whole period. Each Helm is told that it has already taken `age`."""
+    params = [torch.nn.Parameter(0.02 * torch.randn(shape)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizers, seconds = {name: make(params) for name, make in makers.items()}, dict.fromkeys(makers, 0.0)
+    for optimizer in optimizers.values():
+        optimizer.step()
+        for state in optimizer.state.values() if isinstance(optimizer, torchlopt.Helm) else ():
+            state["tensors/signals"][Signals._fields.index("age")] = age
+    for _, (name, optimizer) in itertools.product(range(4), optimizers.items()):
+        began = time.thread_time()
+        for _ in range(8):
+            optimizer.step()
+        seconds[name] += (time.thread_time() - began) / 32
+    return seconds
 
 
 def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    print(f"State on GPT-2, over AdamW's: {state_bytes('Helm') / state_bytes('AdamW'):.2f}")
+    helms = {"Helm": torchlopt.Helm, "int8": partial(torchlopt.Helm, momentum_dtype=torch.int8)}
+    for (case, shapes), age in itertools.product(SHAPES.items(), (8, 512)):
+        seconds = own_step_seconds(shapes, age, AdamW=partial(torch.optim.AdamW, fused=True), **helms)
+        print(f"{case}, from step {age}", *_cells(seconds, "AdamW"), sep=" | ", flush=True)
+    seconds = own_step_seconds(footprint.GPT2, 512, Helm=torchlopt.Helm, plain=partial(torchlopt.Helm, fused=False))
+    print("GPT-2, from step 512", *_cells(seconds, "Helm"), sep=" | ", flush=True)
     for rows in (16, 32):
-        seconds = step_seconds(rows)
-        cells = [f"{name} {1e3 * each:.0f} ms ({each / seconds['AdamW']:.2f})" for name, each in seconds.items()]
-        print(f"{rows * 64} tokens", *cells, sep=" | ", flush=True)
+        print(f"{rows * 64} tokens", *_cells(step_seconds(rows), "AdamW"), sep=" | ", flush=True)
+
+
+def _cells(seconds: dict[str, float], unit: str) -> list[str]:
+    return [f"{name} {1e3 * each:.1f} ms ({each / seconds[unit]:.2f})" for name, each in seconds.items()]
 
 
 if __name__ == "__main__":
