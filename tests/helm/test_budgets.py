@@ -23,7 +23,15 @@ def test_the_kernels_need_25_mb_for_the_roots_and_little_more(shapes):
     assert 0 < footprint.extra_memory(footprint.helm, shapes, triton=True) * size < 25.2e6 + 0.02 * size
 
 
-@pytest.mark.parametrize("shapes", [[(256, 256)] * 16, pytest.param([(1_000_000, 16)], marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_the_plain_code_takes_at_most_a_thousand_launches_on_gpt2():
+    assert launches.mean_plain_launches(footprint.helm, footprint.GPT2) <= 1000
+
+
+LARGE = footprint.GPT2, [(1_000_000, 16)], [(4_000_000,)], [(1000, 1000)] * 8
+
+
+@pytest.mark.parametrize("shapes", [[(256, 256)] * 16, *(pytest.param(each, marks=pytest.mark.slow) for each in LARGE)])
 def test_the_plain_code_needs_under_one_copy(shapes):
     assert 0 < footprint.extra_memory(footprint.helm, shapes, triton=False) < 1
 

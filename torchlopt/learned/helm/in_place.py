@@ -18,7 +18,7 @@ from torchlopt.learned.helm.batches import Batch, Item, batches_of
 from torchlopt.learned.helm.factors import MOMENTS, Roots, Timetable, due_batches
 from torchlopt.learned.helm.geometry import Kind
 from torchlopt.learned.helm.operands import BatchOperands, Form, Step
-from torchlopt.learned.helm.pieces import Piece, Pieces
+from torchlopt.learned.helm.pieces import Piece, Pieces, scratch_per_row
 from torchlopt.learned.helm.records import Controls, Settings, Shapes, Signals, Sums
 from torchlopt.learned.helm.schedule import Schedule
 from torchlopt.learned.helm.shards import own_shards
@@ -128,9 +128,8 @@ class TorchHelm(Kernel):
             form = Form(
                 geometry, self._dtypes[piece.tensor], (own.start, own.stop), piece.counts, piece.tensor not in seen
             )
-            # A narrow matrix's factors are larger than it is.
-            roots = max(piece.state[name][0].numel() if name in piece.state else 0 for name in ("left", "right"))
-            size = max(matrices * rows * geometry.columns, 3 * roots)
+            right = piece.state["right"][MOMENTS].numel() if "right" in piece.state else 0
+            size = max(matrices * rows * scratch_per_row(geometry), 3 * right)
             items.append((Item(piece.tensor, piece.state, 0, form, piece), size))
             seen.add(piece.tensor)
         self._batches = batches_of(items, self._most, device)

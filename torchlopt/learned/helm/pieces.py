@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchlopt._distributed import Ranks, copy_together_
-from torchlopt.learned.helm.geometry import Kind
+from torchlopt.learned.helm.geometry import Geometry, Kind
 from torchlopt.learned.helm.shards import Shard
 from torchlopt.learned.tensorwise import State
 
@@ -97,14 +97,24 @@ class Pieces:
             in_block = {rank: slice(part.start - begin, part.stop - begin) for rank, part in parts.items()}
             where = slice(0, 1), slice(parts[me].start - first, parts[me].stop - first)
             yield Piece(number, where, copies | {"right": shard.state["right"]}, in_block, me == min(parts))
-        for some in stretches(matrices, self._most // max(rows * columns, 1)):
-            for band in stretches(max(stop - start, 0), self._most // columns, block):
+        most_rows = self._most // scratch_per_row(shard.geometry)
+        for some in stretches(matrices, most_rows // max(rows, 1)):
+            for band in stretches(max(stop - start, 0), most_rows, block):
                 down = slice(start + band.start, start + band.stop)
                 views = {
                     name: entry[..., some, slice(None) if name == "right" else down, :]
                     for name, entry in shard.state.items()
                 }
                 yield Piece(number, (some, down), views)
+
+
+def scratch_per_row(geometry: Geometry) -> int:
+    """What a row counts as towards a piece's size: more than its length if it is narrow, or is padded to whole tiles."""
+    _, _, rows, columns, _ = geometry
+    is_padded = any(
+        side > geometry.block and side % geometry.block for side in (columns, rows * (geometry.kind is Kind.MATRIX))
+    )
+    return max(columns * (1 + is_padded), 4 * geometry.sample, 3 * geometry.widths[0] * (geometry.kind is Kind.MATRIX))
 
 
 def stretches(length: int, most: int, multiple: int = 1) -> Iterator[slice]:
