@@ -95,7 +95,8 @@ class Helm(LearnedOptimizer):
                 f"momentum_dtype must be torch.int8, torch.bfloat16, torch.float32 or None, got {momentum_dtype!r}."
             )
         self._momentum_dtype = momentum_dtype
-        super().__init__(params, weights, num_steps, lr=lr, weight_decay=weight_decay, fused=fused, **adamws)
+        # A copy: Lightning's CLI would follow `**adamws` to the base class, and then pass us its arguments too.
+        super().__init__(params, weights, num_steps, lr=lr, weight_decay=weight_decay, fused=fused, **dict(adamws))
         if not isinstance(self._rule, Helm2):
             raise ValueError(f"These weights are for the rule {rule_name(self._rule)}. Give them to LearnedOptimizer.")
         # What the user has said, or else a trainer. Lightning's proxy would lose an assignment, so it is a dict.
