@@ -1,13 +1,14 @@
 """What reaches into another library's internals, or patches it for a while. Each item says why it must."""
 
 import argparse
+import functools
 import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch._functorch.config
@@ -138,6 +139,20 @@ def calling_trainer() -> Any:
     trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "create_optimizer")
     return next((own for frame in frames if isinstance(own := frame.f_locals.get("self"), trainer_class)), None)
+
+
+def takes_lightnings_parameters(init: Function) -> Function:
+    """For a constructor that needs the `model`. Lightning's CLI passes only its `parameters()`, and `model=None`."""
+
+    @functools.wraps(init)
+    def with_module(self: Any, *args: Any, **keywords: Any) -> None:
+        frame = getattr(args[0], "gi_frame", None) if args else None
+        module = frame.f_locals.get("self") if frame and frame.f_code is nn.Module.parameters.__code__ else None
+        if hasattr(module, "training_step"):
+            args, _ = (module, *args[1:]), keywords.pop("model", None)
+        init(self, *args, **keywords)
+
+    return cast(Function, with_module)
 
 
 @contextmanager

@@ -42,14 +42,15 @@ class ModelHooks:
     def __init__(self, collector: Collector) -> None:
         self._collector, self._objective, model = collector, collector.objective, collector.model
         # By thread: another may evaluate the model meanwhile.
-        self._open: dict[int, tuple[LayerRecorder, CompilerPause]] = {}
+        self._open: dict[int, tuple[LayerRecorder, CompilerPause, nn.Module]] = {}
         # The id of the user's running backward pass, and what measures it.
         self._backward: tuple[int, CurvatureEstimator] | None = None
         self._criterion_calls, self._paused, self._has_warned = 0, False, False
         self.switch = switch = Switch()
+        hooked = [model, *_network_in(model)]
         handles = [
-            model.register_forward_pre_hook(Hook(self._before_model, switch)),
-            model.register_forward_hook(Hook(self._after_model, switch), always_call=True),
+            *(each.register_forward_pre_hook(Hook(self._before_model, switch)) for each in hooked),
+            *(each.register_forward_hook(Hook(self._after_model, switch), always_call=True) for each in hooked),
             *(
                 c.register_forward_hook(Hook(self._after_criterion, switch), with_kwargs=True)
                 for c in self._objective.criteria
@@ -75,22 +76,28 @@ class ModelHooks:
         is_training = torch.is_grad_enabled() and not (self._paused or _internals.is_probing())
         return self._collector.to_record() if is_training else None
 
+    def _is_inside_another(self, module: nn.Module) -> bool:
+        found = self._open.get(threading.get_ident())
+        return found is not None and found[2] is self._collector.model is not module
+
     def _before_model(self, model: nn.Module, _: Any) -> Callable[[], None] | None:
         if _internals.is_replica(model) and torch.is_grad_enabled():
             raise RuntimeError(DATA_PARALLEL)
+        if self._is_inside_another(model):
+            return None
         self.close()
-        if (ddp := _internals.running_ddp(model)) is not None:
+        if (ddp := _internals.running_ddp(self._collector.model)) is not None:
             self._collector.ddp = [ddp.process_group]
         if (params := self._to_record()) is None:
             return None
         pause = CompilerPause(model, self.switch)
-        self._open[threading.get_ident()] = LayerRecorder(self, params, model).__enter__(), pause
+        self._open[threading.get_ident()] = LayerRecorder(self, params, model).__enter__(), pause, model
         return pause.begin
 
     def _after_model(self, model: nn.Module, args: Any, output: Any) -> Callable[[], None] | None:
-        if threading.get_ident() not in self._open:
+        if threading.get_ident() not in self._open or self._is_inside_another(model):
             return None
-        recorder, pause = self._open[threading.get_ident()]
+        recorder, pause, _ = self._open[threading.get_ident()]
         found: list[tuple[Tensor, Declaration]] = []
         first_new_node = _internals.next_node_number()
         try:
@@ -164,6 +171,12 @@ class ModelHooks:
         self._collector.end_backward(estimator.finish(), estimator.unseen)
         if not keeps_graph:
             forget(self, estimator.edges)
+
+
+def _network_in(model: nn.Module) -> list[nn.Module]:
+    """A `LightningModule`'s only child with parameters, which `training_step` may call in place of the module."""
+    children = [child for child in model.children() if list(child.parameters())]
+    return children if hasattr(model, "training_step") and len(children) == 1 else []
 
 
 def _registered(loss: Loss) -> Declaration:

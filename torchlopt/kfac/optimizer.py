@@ -103,9 +103,10 @@ class KFAC(VersionedOptimizer):
             The default method also takes AdamW's: `betas` sets the momentum, and the others have no effect.
     """
 
+    @_internals.takes_lightnings_parameters
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | None = None,
         lr: float | Tensor | None = None,
         damping: float | None = None,
         loss: Any = "cross_entropy",
@@ -146,7 +147,7 @@ class KFAC(VersionedOptimizer):
             warnings.warn(
                 f"The Trainer's weight_decay={trainer.args.weight_decay} does not reach KFAC, which trains with "
                 f"weight_decay={max(decays)}. Put 'weight_decay' among KFAC's keywords.",
-                stacklevel=2,
+                stacklevel=3,
             )
         if params is None:
             self._whole_model = weakref.ref(model)
