@@ -232,3 +232,66 @@ def test_a_foreign_state_dict_is_refused_around_torchs_optimizers_too(foreign, m
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def helm_with_average(model):
+    return torchlopt.Helm(model, average=True)
+
+
+def test_helms_length_stats_and_average_are_passed_on():
+    (model, optimizer), (whole, helm) = fresh(helm_with_average, 2), fresh(helm_with_average)
+    for step in range(9):
+        if step == 3:
+            optimizer.finish_in(6)
+            helm.finish_in(6)
+        feed(whole, helm, x := randn(8, 5, seed=step))
+        for part in x.chunk(2):
+            feed(model, optimizer, part)
+    torch.testing.assert_close(optimizer.stats, helm.stats)
+    own = copy.deepcopy(model.state_dict())
+    with optimizer.averaged(), helm.averaged():
+        torch.testing.assert_close(model.state_dict(), whole.state_dict())
+        assert not model[0].weight.equal(own["0.weight"])
+        with pytest.raises(RuntimeError, match="Leave the averaged"):
+            feed(model, optimizer, x)
+    assert optimizer.mini_step == 0
+
+
+def test_a_hook_on_the_inner_optimizer_clips_the_whole_window():
+    model, optimizer = fresh(lambda model: torch.optim.SGD(model.parameters(), 1.0), 2)
+
+    def clip(*_):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    optimizer.inner_opt.register_step_pre_hook(clip)
+    before = nn.utils.parameters_to_vector(model.parameters())
+    for step in range(2):
+        feed(model, optimizer, randn(4, 5, seed=step))
+    assert (nn.utils.parameters_to_vector(model.parameters()) - before).norm().item() == pytest.approx(0.01, rel=1e-4)
+
+
+@pytest.mark.parametrize("is_tied_once", [False, True])
+def test_sparse_gradients_reach_helm_as_one_large_batchs_would_also_after_a_resume(is_tied_once):
+    def build(k=None):
+        table = nn.Embedding.from_pretrained(randn(50, 4), freeze=False, sparse=True)
+        helm = torchlopt.Helm(table)
+        return table, MultiSteps(helm, k, should_skip_update_fn=accumulate.skip_not_finite) if k else helm
+
+    def loss_on(table, rows, is_tied=False):
+        return table(rows).sin().mean() + (table.weight.mean() if is_tied else 0)
+
+    (table, optimizer), (whole, helm) = build(3), build()
+    for step, rows in enumerate(torch.randint(20, (4, 6), generator=torch.Generator().manual_seed(0))):
+        is_tied = is_tied_once and step == 2
+        helm.zero_grad()
+        (loss_on(whole, rows) + (whole.weight.mean() / 3 if is_tied else 0)).backward()
+        helm.step()
+        for part, factor in zip([rows[:1], rows[1:3], rows, rows[3:]], [1, 1, torch.nan, 1], strict=True):
+            optimizer.zero_grad()
+            (factor * loss_on(table, part, is_tied and len(part) == 2)).backward()
+            optimizer.step(weight=len(part))
+            saved, (table, optimizer) = snapshot(table, optimizer), build(3)
+            table.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+    torch.testing.assert_close(table.weight, whole.weight)
+    assert table.weight[20:].equal(randn(50, 4)[20:]) != is_tied_once

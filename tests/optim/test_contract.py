@@ -363,7 +363,7 @@ def test_an_unsupported_gradient_is_named_with_nothing_changed(build, kind):
     optimizer = build(model, [*model.named_parameters(), ("odd", odd)])
     batch_loss(model, 0).backward()
     odd.grad_dtype = None
-    if kind == "sparse" and isinstance(optimizer, Helm):
+    if kind == "sparse" and isinstance(getattr(optimizer, "inner_opt", optimizer), Helm):
         pytest.skip("Helm takes sparse gradients")
     odd.grad = odd.detach().to_sparse() if kind == "sparse" else odd.detach().to(torch.complex64)
     before = snapshot(model, optimizer)

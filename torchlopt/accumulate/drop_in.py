@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +40,8 @@ class MultiSteps(torch.optim.Optimizer):
     """Gather k micro-batches, then step `optimizer` once on their mean.
 
     Call `zero_grad`, `backward` and `step` for every micro-batch, and do not divide the loss by k. The param groups
-    are those of `optimizer`. Step a scheduler only `if has_updated`.
+    are those of `optimizer`. Step a scheduler only `if has_updated`. To clip a whole window's gradient, do so in a
+    `register_step_pre_hook` of `optimizer`.
 
     Args:
         optimizer: Any optimizer that can step without a closure.
@@ -70,7 +71,7 @@ class MultiSteps(torch.optim.Optimizer):
             )
         check_accumulator_dtype(accumulator_dtype)
         check_group(multi_device, process_group)
-        self.inner_opt = optimizer
+        self.inner_opt: Any = optimizer
         self._every_k, self._skip_rule = every_k_schedule, should_skip_update_fn
         self._ranks = functools.partial(ranks_of, multi_device, process_group)
         # Lightning calls our methods on a proxy, where an assignment would be lost: mutate, never rebind.
@@ -133,6 +134,19 @@ class MultiSteps(torch.optim.Optimizer):
         """The skip rule's report on the last micro-batch."""
         return self._window.report
 
+    @property
+    def stats(self) -> Any:
+        """The inner optimizer's, if it has them."""
+        return self.inner_opt.stats
+
+    def finish_in(self, steps: int) -> None:
+        """Tell an inner `Helm` to end `steps` windows from now."""
+        self.inner_opt.finish_in(steps)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """An inner `Helm`'s block, in which the model holds the average of its weights."""
+        return self.inner_opt.averaged()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters to the inner optimizer."""
         self.inner_opt.add_param_group(param_group)
@@ -167,6 +181,7 @@ class MultiSteps(torch.optim.Optimizer):
     @torch.no_grad()
     def flush(self) -> None:
         """Step on what the open window holds, as at the end of an epoch. An empty window does nothing."""
+        self._before_step()
         mini_step, params = self.mini_step, self._params()
         self._window.counters["has_updated"] = False
         if mini_step:
@@ -211,18 +226,36 @@ class MultiSteps(torch.optim.Optimizer):
     def _params(self) -> list[Tensor]:
         return list(dict.fromkeys(param for group in self.inner_opt.param_groups for param in group["params"]))
 
-    def _k(self) -> int:
-        k = self._every_k(self.gradient_step) if callable(self._every_k) else self._every_k
-        k = k.item() if isinstance(k, Tensor) else k  # type: ignore[assignment]
-        check_count(f"every_k_schedule({self.gradient_step})" if callable(self._every_k) else "every_k_schedule", k)
+    def _k(self, step: int | None = None) -> int:
+        k: Any = self._every_k
+        name = "every_k_schedule"
+        if callable(k):
+            step = self.gradient_step if step is None else step
+            k, name = k(step), f"{name}({step})"
+        check_count(name, k := k.item() if isinstance(k, Tensor) else k)
         return int(k)
+
+    def _follow_trainer(self, total: int, done: int) -> None:
+        """A trainer counts micro-batches, and drops a last window that is not full."""
+        windows, left = self.gradient_step, total - done + self.mini_step
+        while (k := self._k(windows)) <= left:
+            alike = 1 if callable(self._every_k) else left // k
+            windows, left = windows + alike, left - alike * k
+        self.inner_opt._follow_trainer(windows, self.gradient_step)
+
+    def _before_step(self) -> None:
+        getattr(self.inner_opt, "_before_step", lambda: None)()
 
     def _gradients(self, params: list[Tensor]) -> dict[Tensor, Tensor]:
         grads = {param: grad for param in params if (grad := param.grad) is not None}
         if not all(map(is_supported, grads.values())):
+            takes = getattr(self.inner_opt, "_takes", is_supported)
             for member in members_of(self.inner_opt.param_groups).values():
-                if member.param in grads:
-                    check_supported(grads[member.param], f"The gradient of {member.label}")
+                if (grad := grads.get(member.param)) is not None and not takes(grad):
+                    check_supported(grad, f"The gradient of {member.label}")
+                elif grad is not None and grad.is_sparse:
+                    _cuda_graph.refuse_capture(grad.device, "a gradient is sparse", "Build it with sparse=False.")
+                    grads[member.param] = grad.coalesce()
         return {param: readable_as(grad, param) for param, grad in grads.items()}
 
     def _check_capture(self, params: list[Tensor]) -> None:
@@ -249,10 +282,14 @@ class MultiSteps(torch.optim.Optimizer):
     @torch.no_grad()
     def _micro_step(self, loss: Tensor | None, given_weight: Number | None) -> None:
         window, params, ranks = self._window, self._params(), self._ranks()
+        self._before_step()
         self._check_capture(params)
         window.catch_up_on_replays()
         device, k, grads = params[0].device, self._k(), self._gradients(params)
-        weight = screening.checked_weight(given_weight, device, self._follower is not None, self._bad_weight)
+        sparse = {param: grad for param, grad in grads.items() if grad.is_sparse}
+        # Coalescing has waited for the device already.
+        must_read = self._follower is not None or bool(sparse or window.sparse)
+        weight = screening.checked_weight(given_weight, device, must_read, self._bad_weight)
         if grads and only_asks_for_state(self.inner_opt, grads.values()):
             self.inner_opt.step()
             return
@@ -263,7 +300,10 @@ class MultiSteps(torch.optim.Optimizer):
             return
         window.begin_micro_batch(device)
         with no_autocast(device):
+            grads |= {param: grad.values() for param, grad in sparse.items()}
             grads, skips = self._screen(grads, weight, given_weight is not None, ranks, device)
+            skips = bool(skips) if must_read or _cuda_graph.may_read(device) else skips
+            grads |= {param: screening.with_values(grad, grads[param]) for param, grad in sparse.items()}
             if skips is True:
                 weight = 0.0
                 window.count_skips(1)
@@ -309,7 +349,7 @@ class MultiSteps(torch.optim.Optimizer):
             factor = weight if scale is None else weight / as_scalar(scale, device).reshape(())
             anywhere = screening.agree(ranks, device, skips, factor, fingerprint, self._unequal_ranks)
             skips = anywhere if self._skip_rule is not None or found_inf is not None else False
-        return grads, bool(skips) if self._follower is not None or _cuda_graph.may_read(device) else skips
+        return grads, skips
 
     def _emit(self, params: list[Tensor]) -> None:
         window = self._window
@@ -319,7 +359,7 @@ class MultiSteps(torch.optim.Optimizer):
         own = [param.grad for param in params]
         try:
             if isinstance(totals.weight, Tensor) or totals.weight:
-                grads = window.buffers.as_gradients(window.present)
+                grads = window.gradients()
                 for param in params:
                     param.grad = grads.get(param)
                 if totals.loss is not None and hasattr(self.inner_opt, "observe_loss"):

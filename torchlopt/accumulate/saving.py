@@ -19,6 +19,8 @@ from torchlopt.optim.state import Entries, SplitState, restored
 
 FORMAT_VERSION = 1
 _KEY, _PREFIX = "multi_steps", "multi_steps/"
+# Stands as "present" beside a sparse gradient, which is saved as a dense one.
+_SPARSE = 2
 
 
 def with_window(inner: torch.optim.Optimizer, window: GradientWindow, ranks: Ranks) -> dict[str, Any]:
@@ -68,7 +70,12 @@ def load(
         and window.on_device.is_in_graph
     ):
         warn_of_stale_graph()
-    window.load(parts.shared, {members[key].param: own["gradient"] for key, own in parts.own.items() if own["present"]})
+    gradients = {
+        members[key].param: own["gradient"].to_sparse(1) if own["present"] == _SPARSE else own["gradient"]
+        for key, own in parts.own.items()
+        if own["present"]
+    }
+    window.load(parts.shared, gradients)
     if isinstance(inner, FollowsWindows):
         inner._load_window(parts)
 
@@ -104,6 +111,9 @@ def _entries(inner: Any, window: GradientWindow, members: Mapping[str, Member], 
         for key, (param, *_) in members.items()
         if everything or param.requires_grad or param in window.present
     }
+    for key, (param, *_) in members.items():
+        if param in window.sparse and key in own and not everything:
+            own[key] |= {"gradient": window.sparse[param].to_dense().to(own[key]["gradient"]), "present": _SPARSE}
     return SplitState(counters | followed.shared, own)
 
 

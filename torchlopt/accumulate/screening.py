@@ -72,9 +72,15 @@ def unscaled(grads: Mapping[Tensor, Tensor], scale: Tensor) -> dict[Tensor, Tens
     return grads
 
 
+def with_values(sparse: Tensor, values: Tensor) -> Tensor:
+    """A coalesced gradient, after its values have been screened."""
+    return torch.sparse_coo_tensor(sparse.indices(), values, sparse.shape, check_invariants=False, is_coalesced=True)
+
+
 def should_skip(rule: SkipRule, grads: Mapping[Tensor, Tensor], step: Tensor, buffers: Buffers) -> tuple[Tensor, Any]:
     """What `rule` says, and its report. On a device our own rules see the gradients in chunks, for few launches."""
-    if not _cuda_graph.may_read(step.device) and not any(map(is_sharded, grads)):
+    is_plain = not any(is_sharded(param) or grad.shape != param.shape for param, grad in grads.items())
+    if is_plain and not _cuda_graph.may_read(step.device):
         if rule is skip_not_finite:
             matrices = (layout.gather(layout.select(grads), zeroed=True)[0] for layout in buffers.layouts(grads))
             total = torch.stack([skip_not_finite(each, step, None)[1]["num_not_finite"] for each in matrices]).sum()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from torchlopt import _cuda_graph
 from torchlopt._distributed import Ranks, is_sharded
+from torchlopt._precision import working_dtype
 from torchlopt.accumulate.buffers import Buffers, Number
 from torchlopt.accumulate.graphs import DeviceCounters
 from torchlopt.transform.schedules import as_scalar
@@ -31,7 +33,8 @@ class GradientWindow:
 
     Attributes:
         counters: Until `catch_up`, "mini_step" counts the micro-batches that a device may have skipped.
-        present: The parameters that are known to have had a gradient.
+        present: The parameters that are known to have had a dense gradient.
+        sparse: The windows of those that have had only sparse ones, as sparse tensors.
         report: The skip rule's last.
         skipped: The micro-batches that are known to have been skipped.
     """
@@ -40,6 +43,7 @@ class GradientWindow:
         self.counters: dict[str, Any] = {**_EMPTY, "gradient_step": 0, "has_updated": False}
         self.buffers, self.on_device = Buffers(dtype), DeviceCounters()
         self.present: dict[Tensor, None] = {}
+        self.sparse: dict[Tensor, Tensor] = {}
         self.report: Any = ()
         self.skipped = 0
         self._use_mean, self._dtype = use_mean, dtype
@@ -48,7 +52,8 @@ class GradientWindow:
 
     def __getstate__(self) -> dict[str, Any]:
         counters = self.saved_counters()
-        kept = {name: getattr(self, name) for name in ("present", "report", "skipped", "_use_mean", "_dtype")}
+        names = "present", "sparse", "report", "skipped", "_use_mean", "_dtype"
+        kept = {name: getattr(self, name) for name in names}
         return kept | {"counters": counters, "buffers": dict(self.buffers)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -71,6 +76,8 @@ class GradientWindow:
         """Count a micro-batch, unless a device `skips` it. With no weight, its gradient and loss may be anything."""
         counters = self.counters
         counters["mini_step"] += 1
+        sparse = {param: grad for param, grad in grads.items() if grad.is_sparse}
+        grads = {param: grad for param, grad in grads.items() if not grad.is_sparse} if sparse else grads
         if skips is not None:
             self._unread.append((skips, list(grads) if isinstance(weight, Tensor) or weight else []))
         if not isinstance(weight, Tensor) and not weight:
@@ -86,6 +93,18 @@ class GradientWindow:
         share = _if_any(weight, weight / counters["weight"]) if self._use_mean else weight
         if params := self.present | {param: None for _, params in self._unread for param in params}:
             self.buffers.mix_(params, grads, 1 - share if self._use_mean else 1.0, share, self._rounding_count(params))
+        if self._use_mean:
+            self.sparse = {param: held * (1 - share) for param, held in self.sparse.items()}
+        for param, grad in sparse.items():
+            added = grad.to(working_dtype(param)) * share
+            self.sparse[param] = (self.sparse[param] + added if param in self.sparse else added).coalesce()
+        if self.sparse:
+            self._make_dense([param for param in self.sparse if param in self.present])
+
+    def gradients(self) -> dict[Tensor, Tensor]:
+        """The window's, in their parameters' dtypes."""
+        sparse = {param: held.to(param.dtype) for param, held in self.sparse.items()}
+        return self.buffers.as_gradients(self.present) | sparse
 
     def count_skips(self, number: int) -> None:
         """Note that `number` more micro-batches were skipped."""
@@ -126,6 +145,8 @@ class GradientWindow:
         self.catch_up()
         self.clear()
         self.counters.update((name, counters[name]) for name in self.counters)
+        self.sparse = {param: value.to(working_dtype(param)) for param, value in gradients.items() if value.is_sparse}
+        gradients = {param: value for param, value in gradients.items() if not value.is_sparse}
         self.buffers.update((param, value) for param, value in gradients.items() if param not in self.buffers)
         for buffer, value in zip(self.buffers.of(gradients), gradients.values(), strict=True):
             buffer.copy_(value)
@@ -139,13 +160,21 @@ class GradientWindow:
         if ranks.size > 1:
             own, loss, loss_weight = map(on_host, (weight, loss, loss_weight))
             numbers = [own, loss * loss_weight, loss_weight, *(param in self.present for param in params)]
+            numbers += [param in self.sparse for param in params]
             weight, loss, loss_weight, *anywhere = ranks.table(numbers, params[0].device).sum(0).tolist()
             loss /= loss_weight or 1
-            self.present.update((param, None) for param, count in zip(params, anywhere, strict=True) if count)
+            self.present.update(dict.fromkeys(compress(params, anywhere)))
+            listed = list(compress(params, anywhere[len(params) :]))
+            only_sparse = [param for param in listed if param not in self.present]
+            # NCCL adds up only dense tensors.
+            self._make_dense(listed)
             whole = self.buffers.of(param for param in params if param in self.present and not is_sharded(param))
             if whole and weight:
                 torch._foreach_mul_(whole, own / weight if self._use_mean else 1 / ranks.size)
                 ranks.sum_(whole)
+            for param in only_sparse:
+                self.sparse[param] = self.buffers.pop(param).to(working_dtype(param)).to_sparse(1)
+                del self.present[param]
         has_loss = isinstance(loss_weight, Tensor) or loss_weight
         return Totals(weight, loss if has_loss else None, 1.0 if self._use_mean else weight / ranks.size)
 
@@ -163,8 +192,15 @@ class GradientWindow:
     def forget(self) -> None:
         """The host's part of `clear`, which is all that a capture has done."""
         self.present.clear()
+        self.sparse.clear()
         self.counters.update(_EMPTY)
         self.on_device.close_in_graph()
+
+    def _make_dense(self, params: Sequence[Tensor]) -> None:
+        for param, buffer in zip(params, self.buffers.of(params), strict=True):
+            self.present[param] = None
+            if param in self.sparse:
+                buffer.add_(self.sparse.pop(param).to(buffer.dtype))
 
     def _rounding_count(self, params: Mapping[Tensor, None]) -> Number:
         if self._dtype is None or self._dtype.itemsize > 2:
