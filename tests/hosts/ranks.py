@@ -149,6 +149,23 @@ def hosted_in_shards(folder, host, name, saved, accumulator):
     return [param.full_tensor() for param in params]
 
 
+def averaged_in_shards(folder, saved):
+    from tests.hosts.sharded_trainers import with_hugging_face
+
+    return [param.full_tensor() for param in with_hugging_face("use_helm", folder, saved, stop=5)]
+
+
+def sparse_windows(folder, ranks=2):
+    """One rank's rows are not the other's."""
+    table = nn.Embedding.from_pretrained(X.clone(), freeze=False, sparse=True)
+    optimizer = torchlopt.MultiSteps(torchlopt.Helm(table), 2)
+    for step in range(4):
+        optimizer.zero_grad()
+        table(rows_of(step).chunk(ranks)[dist.get_rank() if ranks > 1 else 0]).sin().mean().backward()
+        optimizer.step()
+    return [table.weight]
+
+
 def fitted(folder):
     """The ranks differ in the number and the sizes of their batches."""
     return problem.fitted_product([rows_of(0)[:3], rows_of(1)] if dist.get_rank() else [rows_of(0)[3:]])
@@ -186,7 +203,9 @@ HOSTED = {
     **{(hosted, host, name): name for host in TRAINERS for name in OPTIMIZERS},
     **{(hosted_in_shards, host, *run): run[0] for host in TRAINERS for run in SHARDED_RUNS},
 }
-CASES = [*MATCHING, (stateless_kfac,), (fitted,), (kfac_with_a_layer_on_one_rank,), *REFUSED, *HOSTED]
+AVERAGED = [(averaged_in_shards, "FULL"), (averaged_in_shards, "SHARDED")]
+CASES = [*MATCHING, (stateless_kfac,), (fitted,), (kfac_with_a_layer_on_one_rank,), (sparse_windows,), *REFUSED]
+CASES += [*HOSTED, *AVERAGED]
 
 
 def label(case):

@@ -54,6 +54,7 @@ def with_hugging_face(name, folder, saved, wrapped=0, **how):
         return lambda: lambda model: trainers.optimizer_for(name, model, wrapped), {}
 
     sharding = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": f"{saved}_STATE_DICT"}}
+    sharding |= {"eval_strategy": "steps", "eval_steps": 1} if name == "use_helm" else {}
     options = {"wrapped": wrapped, "arguments": sharding, "optimizer_cls_and_kwargs": recipe}
     return trainers.with_hugging_face(name, folder, ranks=2, **how, **options)
 

@@ -1,11 +1,14 @@
 """`Helm` under a trainer is told the run's length, and gives the result of a plain loop that knew it."""
 
+import copy
+import csv
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from tests.helpers import HELM2, random_theta
-from tests.hosts.problem import STEPS, helm2, loss_on, make_model, rows_of, train
+from tests.hosts.problem import ROWS, STEPS, helm2, loss_on, make_model, rows_of, train
 from torchlopt import KFAC, Helm
 
 pytestmark = pytest.mark.slow
@@ -147,3 +150,50 @@ def test_under_manual_optimization_each_helm_ends_with_the_run(trainers, end):
     for optimizer in trainer.optimizers:
         shared = optimizer.param_groups[0]["shared_state"]
         assert int(shared["model/end"]) == pytest.approx(int(shared["count"]), abs=2)
+
+
+@pytest.mark.parametrize("host", ["lightning", "hugging_face"])
+def test_multi_steps_passes_on_the_length_in_windows(trainers, host, tmp_path):
+    assert_same(trainers.HOSTS[host]("helm2", tmp_path, wrapped=2), plain(STEPS))
+
+
+def test_lightning_validates_saves_and_leaves_the_average_logs_step_sizes_and_resumes(trainers, tmp_path):
+    lightning, validated = trainers.lightning.pytorch, []
+
+    class Averaging(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.BatchNorm1d(5).double(), make_model())
+
+        def configure_optimizers(self):
+            return Helm(self.parameters(), average=True)
+
+        def training_step(self, rows):
+            return loss_on(self.net, rows)
+
+        def validation_step(self, _):
+            validated.append(copy.deepcopy(self.net.state_dict()))
+
+    def fit(**resume):
+        saving = lightning.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=STEPS, save_top_k=-1)
+        options = {"logger": lightning.loggers.CSVLogger(tmp_path), "log_every_n_steps": 4, "num_sanity_val_steps": 0}
+        trainer = lightning.Trainer(
+            max_epochs=3, accelerator="cpu", callbacks=[trainers.LossCallback(), saving], **options
+        )
+        trainer.fit(model := Averaging(), DataLoader(range(STEPS * ROWS), ROWS), DataLoader([0]), **resume)
+        return model.net.state_dict()
+
+    result, net = fit(), Averaging().net
+    helm = Helm(net, 3 * STEPS, average=True)
+    helm.param_groups[-1]["output"] = False
+    for epoch in range(3):
+        train(net, helm, map(rows_of, range(STEPS)))
+        saved = torch.load(tmp_path / f"step={STEPS * (epoch + 1)}.ckpt")["state_dict"]
+        with helm.averaged():
+            for found in (validated[epoch], saved, *[result] * (epoch == 2)):
+                assert_same(list(found.values()), list(net.state_dict().values()))
+    assert_same(fit(ckpt_path=tmp_path / f"step={2 * STEPS}.ckpt"), result)
+    with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
+        assert [(row["step"], float(row["step_size"]) > 0) for row in csv.DictReader(file)] == [
+            (str(step), True) for step in (3, 7, 11, 15)
+        ]

@@ -9,8 +9,9 @@ import torch
 
 from tests.helpers import ROOT, assert_same
 from tests.hosts import ranks
-from tests.hosts.problem import STEPS, assert_matches, fitted_product, rows_of
+from tests.hosts.problem import STEPS, assert_matches, fitted_product, make_model, rows_of, train
 from tests.kfac.forms import close
+from torchlopt import Helm
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,18 @@ def test_the_stateless_kfac_gives_the_result_of_one_process(outcomes):
 
 def test_a_curvature_that_is_fitted_on_both_is_that_of_all_the_data(outcomes):
     close(outcomes((ranks.fitted,)), [fitted_product([rows_of(0), rows_of(1)])] * 2, 1e-8)
+
+
+def test_sparse_windows_give_the_result_of_one_process(outcomes):
+    close(outcomes((ranks.sparse_windows,)), [ranks.sparse_windows(None, 1)] * 2)
+
+
+@pytest.mark.parametrize("case", ranks.AVERAGED, ids=ranks.label)
+def test_use_helm_on_shards_validates_resumes_and_leaves_the_average_of_one_process(outcomes, case):
+    optimizer = Helm(model := make_model(), STEPS, average=True)
+    train(model, optimizer, map(rows_of, range(STEPS)))
+    with optimizer.averaged():
+        close(outcomes(case), [list(model.parameters())] * 2, 1e-8)
 
 
 def test_a_layer_that_runs_on_one_rank_keeps_the_ranks_equal(outcomes):

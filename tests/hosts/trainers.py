@@ -11,7 +11,7 @@ import torchlopt
 from tests.hosts.problem import BUILDERS, ROWS, STEPS, X, Y, loss_on, make_model
 from torchlopt import hosts
 from torchlopt.hosts.lightning import LossCallback
-from torchlopt.hosts.transformers import LossTrainer
+from torchlopt.hosts.transformers import LossTrainer, use_helm
 
 
 def optimizer_for(name, model, wrapped):
@@ -86,6 +86,9 @@ def with_hugging_face(name, folder, k=1, wrapped=0, stop=None, ranks=1, argument
             **{"lr_scheduler_type": "constant"} | (arguments or {}),
         )
         data = [{"x": x, "labels": y} for x, y in zip(X, Y, strict=True)]
+        if name == "use_helm":
+            use_helm(transformers.Trainer(model, settings, None, data, data), average=True).train(**resume)
+            return list(model.parameters())
         given = options or {"optimizers": (optimizer_for(name, model, wrapped), None)}
         given = {key: value(model) if callable(value) else value for key, value in given.items()}
         LossTrainer(model, settings, train_dataset=data, **given).train(**resume)

@@ -1,17 +1,45 @@
 """Adapters for trainers. They hand the loss to the rules that read it, and the run's length to `Helm`."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-__all__ = ["observe_loss"]
+from torchlopt.learned.helm.optimizer import Helm
+
+__all__ = ["observe_loss", "step_sizes"]
 
 
 def observe_loss(optimizer: Any, loss: Tensor | float) -> None:
     """Hand `loss` to a torchlopt optimizer, also behind Accelerate's wrapper. Any other optimizer is left alone."""
     if hasattr(optimizer := _unwrapped(optimizer), "observe_loss"):
         optimizer.observe_loss(loss)
+
+
+def step_sizes(optimizer: Any) -> dict[str, float]:
+    """For a logger: the median, least and largest of the step sizes that Helm last chose for its tensors.
+
+    It is empty before the first step, and for any other optimizer. It waits for the device.
+    """
+    if not (sizes := [each["step_size"] for helm in _helms([optimizer]) for each in helm.stats.values()]):
+        return {}
+    return {"step_size": statistics.median(sizes), "step_size_min": min(sizes), "step_size_max": max(sizes)}
+
+
+def _helms(optimizers: Sequence[Any]) -> list[Helm]:
+    return [each for each in map(_innermost, optimizers) if isinstance(each, Helm)]
+
+
+@contextmanager
+def _averaged(optimizers: Sequence[Any]) -> Iterator[None]:
+    """`averaged()` of each Helm that keeps an average. A model that holds it already goes on doing so."""
+    with ExitStack() as blocks:
+        for helm in _helms(optimizers):
+            if helm._average is not None and not helm._average.is_swapped:
+                blocks.enter_context(helm.averaged())
+        yield
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -41,5 +69,5 @@ def _check_coverage(optimizers: Sequence[Any], model: nn.Module) -> None:
         raise ValueError(
             f"The optimizer lacks {len(missing)} trainable parameters, such as {missing[0]!r}, so they would not "
             "train. Build it after the adapters are added, or have the trainer build it: "
-            "optimizer_cls_and_kwargs=(torchlopt.Helm, {}), or Lightning's configure_optimizers."
+            "use_helm(trainer), optimizer_cls_and_kwargs=, or Lightning's configure_optimizers."
         )

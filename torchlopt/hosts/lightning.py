@@ -1,5 +1,6 @@
 """The adapter for Lightning's `Trainer`."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,28 +9,41 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from torchlopt._precision import unscale, widen
-from torchlopt.hosts import _check_coverage, observe_loss
-from torchlopt.learned.helm.optimizer import Helm
+from torchlopt.hosts import _averaged, _check_coverage, _helms, _innermost, observe_loss, step_sizes
 
 
 class LossCallback(Callback):
     """Hands the optimizer the mean loss of each accumulation window, and a `Helm` the number of steps to come.
 
     Lightning itself gives only the last micro-batch's loss divided by k, and under a GradScaler none.
+
+    It logs Helm's step sizes. If Helm keeps an average, validation and checkpoints use that, and `fit` leaves it in the
+    model.
     """
 
     def __init__(self) -> None:
         self._losses: list[Tensor] = []
-        self._paces: dict[Helm, _Pace] = {}
+        self._paces: dict[Any, _Pace] = {}
         self._batch_began_at: float | None = None
+        self._logged_at = 0
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning's CLI gives Helm bare parameters, and an average needs the model's BatchNorm layers."""
+        _check_coverage(trainer.optimizers, pl_module)
+        for helm in _helms(trainer.optimizers) if len(trainer.optimizers) == 1 else ():
+            if helm._average is not None and helm._whole_model() is None and not helm.state:
+                helm._watch(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A checkpoint has been loaded by now. A run with no known end stays open."""
-        _check_coverage(trainer.optimizers, pl_module)
-        helms = [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, Helm)]
+        helms: list[Any] = [optimizer for optimizer in trainer.optimizers if _helms([optimizer])]
+        if any(helm._average is not None for helm in _helms(helms)):
+            # No hook runs before a checkpoint's weights are gathered.
+            vars(trainer)["save_checkpoint"] = functools.partial(_save_with_average, trainer)
+        self._logged_at = trainer.global_step
         self._paces = {}
         if not pl_module.automatic_optimization:
-            self._paces = {helm: _Pace(helm._steps_taken()) for helm in helms}
+            self._paces = {helm: _Pace(_innermost(helm)._steps_taken()) for helm in helms}
             # Where a resumed run stands is known once a batch has ended.
             self._batch_began_at = None if trainer.global_step else 0.0
         elif helms and 0 < (total := trainer.estimated_stepping_batches) < math.inf:
@@ -49,13 +63,48 @@ class LossCallback(Callback):
             pace.count_step(self._batch_began_at)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *outputs_batch_and_index: Any) -> None:
-        """Under manual optimization, only the steps so far tell how often each optimizer steps."""
+        """Log. Under manual optimization, only the steps so far tell how often each optimizer steps."""
+        self._log_step_sizes(trainer)
         if not self._paces:
             return
         self._batch_began_at = now = _progress(trainer, outputs_batch_and_index[-1] + 1)
         for helm, pace in self._paces.items():
             if (total := pace.revised_total(now)) is not None:
                 helm._follow_trainer(total, pace.done)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Validate the average."""
+        _hold_average(trainer, True)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch_and_index: Any) -> None:
+        """Go on from the model's own weights."""
+        _hold_average(trainer, False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The average is the result."""
+        _hold_average(trainer, True)
+        vars(trainer).pop("save_checkpoint", None)
+
+    def _log_step_sizes(self, trainer: Any) -> None:
+        step, period = trainer.global_step, trainer.log_every_n_steps
+        if not (trainer.loggers and period) or step // period == self._logged_at // period:
+            return
+        self._logged_at = step
+        for number, optimizer in enumerate(trainer.optimizers):
+            suffix = f"/optimizer_{number}" if len(trainer.optimizers) > 1 else ""
+            sizes = {name + suffix: size for name, size in step_sizes(optimizer).items()}
+            for logger in trainer.loggers if sizes else ():
+                logger.log_metrics(sizes, step - 1)
+
+
+def _hold_average(trainer: Trainer, wanted: bool) -> None:
+    for helm in _helms(trainer.optimizers):
+        helm._hold_average(wanted)
+
+
+def _save_with_average(trainer: Trainer, *arguments: Any, **keywords: Any) -> None:
+    with _averaged(trainer.optimizers):
+        type(trainer).save_checkpoint(trainer, *arguments, **keywords)
 
 
 @dataclass
