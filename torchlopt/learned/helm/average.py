@@ -68,7 +68,10 @@ class WeightAverage:
             self._mix_(state, shared, 1 - (last / now.clamp_min(1)) ** _POWER)
             last.copy_(now)
             return
-        self._steps = count.item() if _cuda_graph.may_read(count.device) else self._steps + 1
+        self._steps += 1
+        if _is_due(self._steps, self._updated_at) and _cuda_graph.may_read(count.device):
+            # Some of those steps may have been skipped.
+            self._steps = count.item()
         if _is_due(self._steps, self._updated_at):
             self._mix_(state, shared, 1 - (self._updated_at / self._steps) ** _POWER)
             self._updated_at = self._steps
