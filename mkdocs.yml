@@ -54,6 +54,7 @@ nav:
   - Helm:
       - Using Helm: helm.md
       - How Helm works: how-helm-works.md
+      - Averaging the weights: averaging.md
       - Model card: helm-card.md
       - Recipes: recipes.md
   - Other optimizers:
@@ -66,8 +67,14 @@ nav:
   - Trainers and devices:
       - Compatibility: hosts.md
       - Hugging Face's Trainer: hosts/transformers.md
+      - TRL: hosts/trl.md
+      - sentence-transformers: hosts/sentence-transformers.md
       - Lightning: hosts/lightning.md
       - Accelerate: hosts/accelerate.md
+      - diffusers: hosts/diffusers.md
+      - stable-baselines3: hosts/stable-baselines3.md
+      - skorch: hosts/skorch.md
+      - kohya and torchtune: hosts/class-paths.md
       - Distributed training: hosts/distributed.md
       - Helm under FSDP2 and tensor parallelism: hosts/fsdp2.md
       - GPUs: gpu.md

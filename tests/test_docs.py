@@ -22,6 +22,7 @@ CLAIMS = {
     "README": "loss < 0.2",
     "tutorial": "trained > 0.97 and fine_tuned > 0.9 and is_same",
     "how-helm-works": "smaller < usual / 5",
+    "averaging": "averaged < last",
     "recipes": "max(validation_loss(adapted), validation_loss(model)) < 0.5 * validation_loss(adapted.base)",
     "own-rule": "len(results) == 3 and all(after < 0.8 * before for before, after in results.values())",
 }
@@ -30,10 +31,15 @@ CLASSIFIER = "torch.nn.functional.cross_entropy({}(x), y) < 0.5"
 # What holds once a host's example has trained.
 HOSTS = {
     "accelerate": CLASSIFIER.format("model.cpu()"),
+    "diffusers": "sum(losses[-10:]) < 0.5 * sum(losses[:10])",
     "distributed": CLASSIFIER.format("model.module"),
     "fsdp2": "loss < 0.5",
     "lightning": CLASSIFIER.format("model.net"),
+    "sentence-transformers": "trainer.evaluate()['eval_loss'] < 0.65",
+    "skorch": "net.score(x, y) > 0.9 and net.history[-1, 'step_size'] > 0",
+    "stable-baselines3": "0 < agent.logger.name_to_value['train/step_size'] < 3.1e-4 and mean_return > 60",
     "transformers": "model.cpu()(rows, labels=rows).loss < 1.5",
+    "trl": "trainer.evaluate(trainer.train_dataset)['eval_loss'] < 0.69 and sft_losses[-1] < sft_losses[0]",
 }
 
 
@@ -65,7 +71,9 @@ def test_code_that_needs_a_gpu_or_a_download_defines_what_it_uses():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted((ROOT / "docs/hosts").glob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in sorted((ROOT / "docs/hosts").glob("*.md")) if code_of(page)], ids=lambda page: page.name
+)
 def test_a_hosts_example_trains(page, tmp_path):
     (tmp_path / "page.py").write_text(f"import torch\ntorch.manual_seed(0)\n{code_of(page)}\nassert {HOSTS[page.stem]}")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
@@ -133,3 +141,13 @@ def test_helms_card_shows_the_stored_results(monkeypatch):
     found = runpy.run_path(str(ROOT / "benchmarks/helm_tables.py"))["tables"]()
     assert found
     assert all(table in (ROOT / "docs/helm-card.md").read_text("utf-8") for table in found), "Run helm_tables.py"
+
+
+@pytest.mark.parametrize(("script", "page"), [("helm_hosts", "hosts"), ("helm_average", "averaging")])
+def test_a_page_shows_its_stored_runs(script, page, monkeypatch):
+    pytest.importorskip("hydra")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    found = runpy.run_path(str(ROOT / f"benchmarks/{script}.py"))
+    runs = found["StoredRuns"](found["RESULTS"])
+    monkeypatch.setattr(runs, "get", lambda name, _: runs.scores[name])
+    assert found["table"](list(found["TASKS"]), runs) in (ROOT / f"docs/{page}.md").read_text("utf-8")
