@@ -62,7 +62,7 @@ def model_of(name: str) -> Any:
 
 
 def median_seconds(steps: dict[str, Callable[[], Any]], calls: int = 16, turns: int = 3) -> dict[str, float]:
-    """They take turns, after one to warm up. `calls` is whole periods (Helm's is 8 at first), so that rarer work counts."""
+    """They take turns, after one to warm up. `calls` is whole periods (Helm's first is 8), so rarer work counts."""
     calls, seconds = 1 if IS_TOY else calls, dict[str, list[float]]()
     for _ in range(1 if IS_TOY else 1 + turns):
         for name, step in steps.items():

@@ -72,7 +72,7 @@ def own_step_seconds(shapes: footprint.Shapes, age: int, **makers: Callable[...,
 def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    helms = {"Helm": torchlopt.Helm, "int8": partial(torchlopt.Helm, momentum_dtype=torch.int8)}
+    helms: dict[str, Any] = {"Helm": torchlopt.Helm, "int8": partial(torchlopt.Helm, momentum_dtype=torch.int8)}
     for (case, shapes), age in itertools.product(SHAPES.items(), (8, 512)):
         seconds = own_step_seconds(shapes, age, AdamW=partial(torch.optim.AdamW, fused=True), **helms)
         print(f"{case}, from step {age}", *_cells(seconds, "AdamW"), sep=" | ", flush=True)

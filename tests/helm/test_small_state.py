@@ -16,7 +16,8 @@ from tests.helm.test_rule import dense_inverse_root, without_feedback
 from tests.helpers import HELM2, assert_same, randn
 from tests.hosts.test_helm_shards import run_on_ranks
 from torchlopt import _cuda_graph
-from torchlopt.learned.helm import whitening
+from torchlopt._tree import tree_map
+from torchlopt.learned.helm import budget, whitening
 from torchlopt.learned.helm.geometry import Packing
 from torchlopt.learned.kernels import check
 from torchlopt.learned.kernels.interface import Sample
@@ -112,6 +113,23 @@ def test_a_distributed_checkpoint_never_reads_int8_as_a_float_momentum(tmp_path)
     dcp.save({"state": runs[0][1].state_dict()["state"]}, checkpoint_id=tmp_path)
     with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
         dcp.load({"state": runs[1][1].state_dict()["state"]}, checkpoint_id=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_whole_state_of_adapters_opens_whole_where_a_new_one_would_be_narrow(tmp_path, monkeypatch):
+    def stepped(**options):
+        optimizer = torchlopt.Helm(params := [nn.Parameter(randn(4, 512).float())], **options)
+        take_steps(params, optimizer, [0])
+        return optimizer
+
+    saved = stepped().state_dict()
+    dcp.save({"state": saved["state"]}, checkpoint_id=tmp_path)
+    monkeypatch.setattr(budget, "FREE_BYTES", 0)
+    narrow, whole = stepped(), stepped(momentum_dtype=torch.float32, lr=2.0)
+    assert narrow.state_dict()["state"][0]["tensors/right"].shape[-1] < saved["state"][0]["tensors/right"].shape[-1]
+    narrow.load_state_dict(saved)
+    dcp.load(loaded := {"state": tree_map(torch.zeros_like, whole.state_dict()["state"])}, checkpoint_id=tmp_path)
+    assert_same([narrow.state_dict()["state"], loaded["state"]], [saved["state"]] * 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*skipped a step")

@@ -55,7 +55,7 @@ def main(folder):
     # At an age of 8 the factors take in the gradient, and at 9 they do not.
     summed, (model, optimizer) = [], build(mesh)
     optimizer.load_state_dict(run[1].state_dict())
-    with dispatch.triton_anywhere(), mock.patch.object(factors, "counts_on_the_host", lambda device: True):
+    with dispatch.triton_anywhere(), mock.patch.object(factors, "counts_on_the_host", return_value=True):
         for step in (9, 10):
             with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums:
                 train(model, optimizer, [step])

@@ -1,6 +1,6 @@
 """Keeping the state of a model's matrices within AdamW's for the same parameters.
 
-The momentum is narrowed to bfloat16 first, which costs nothing that shows. Then the factors' blocks shrink, first
+The momentum is narrowed to bfloat16 first. Then the factors' blocks shrink, first
 where a matrix is thinnest, and int8 comes last.
 """
 

@@ -57,7 +57,7 @@ class Helm(LearnedOptimizer):
         num_steps: The number of optimizer steps in the whole run, if it is known. The steps then fall to 0 by its
             end. A resumed run follows this value if it differs from the one that the saved run was given.
         lr: Multiplies the steps that it finds. A rate that has never reached 0.02 is taken as AdamW's, and is the
-            most that a step's root mean square may be.
+            most that a step's root mean square may be, apart from the decay.
         weight_decay: As AdamW's: a step removes this times the step size of each entry. By default Helm chooses.
         average: Keep a running average of the weights, for `averaged`. It takes one more copy of them.
         momentum_dtype: `torch.int8`, `torch.bfloat16` or `torch.float32`, for the matrices. By default it is no wider

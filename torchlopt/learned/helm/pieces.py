@@ -109,7 +109,7 @@ class Pieces:
 
 
 def scratch_per_row(geometry: Geometry) -> int:
-    """What a row counts as towards a piece's size: more than its length if it is narrow, or is padded to whole tiles."""
+    """What a row counts as towards a piece's size: more than its length if it is narrow, or padded to tiles."""
     _, _, rows, columns, _ = geometry
     is_padded = any(
         side > geometry.block and side % geometry.block for side in (columns, rows * (geometry.kind is Kind.MATRIX))

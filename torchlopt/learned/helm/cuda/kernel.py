@@ -65,7 +65,7 @@ class TritonHelm(Kernel):
         self._forms = list(map(form_of, params, grads, geometries))
         self._shared_moments = [shard.state["right"][0] for shard in self._shards if shard.is_shared]
         # Ranks must know on the host whether to add up the factors. One process leaves that to the programs.
-        self._timetable = binding.shards and Timetable([shard.signals for shard in self._shards], device)
+        self._timetable = Timetable([shard.signals for shard in self._shards], device) if binding.shards else None
         self._addresses = Addresses(len(params), device)
         # For each tensor, the address of the rows that its sparse gradient lists, and their number.
         self._listings = torch.zeros(2 * len(params), dtype=torch.int64, device=device)
