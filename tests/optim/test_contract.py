@@ -289,8 +289,11 @@ def test_resume_is_bit_exact_and_shares_nothing_with_the_dict(fresh, dtype, stop
     train(model, optimizer, range(stop, 5))
     assert_same(snapshot(model, optimizer), snapshot(*trained(fresh, 5, dtype=dtype)))
     assert_same(saved, untouched)
-    tensors = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
-    assert {tensor.dtype for tensor in tensors} <= {torch.float32, torch.int64}
+    entries = [pair for state in optimizer.state.values() for pair in state.items() if torch.is_tensor(pair[1])]
+    narrow = {(name, value.dtype) for name, value in entries if value.dtype not in (torch.float32, torch.int64)}
+    # Helm alone rounds an entry, and at random.
+    is_helm = optimizer.param_groups[0].get("rule", "").startswith("helm2") and dtype.itemsize == 2
+    assert narrow == ({("tensors/momentum", torch.bfloat16)} if is_helm else set())
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])

@@ -111,7 +111,7 @@ class ModelCurvature(Curvature):
             warnings.warn(
                 f"{share:.0%} of the model's elements, such as {largest.name!r}, get only generic blocks from K-FAC, "
                 "which are diagonal. See optimizer.summary(), and kfac.register_layer_type for layers of your own.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def warn_of_blind_spots(
