@@ -82,7 +82,8 @@ def _errors(
         bound = bound or BoundKernel(kind, binding, list(grads.values()))
         state["count"], loss = binding.count, torch.tensor(0.9**step, dtype=torch.float32, device=device)
         # Each step of the truth starts where the kernel stands, so that rounding does not add up.
-        before, old_state, exact_grads = _exact((params, state, grads))
+        # An entry in bfloat16 stays so, to be rounded by the same draws.
+        (before, exact_grads), old_state = _exact((params, grads)), _exact(state, but=torch.bfloat16)
         updates, expected = transform.update(exact_grads, old_state, before, loss=0.9**step)
         # A large lr lifts the step, whatever the rule's multipliers, above the parameters' rounding.
         rates = {name: 1 / max(float(update.square().mean().sqrt()), 1e-12) for name, update in updates.items()}
@@ -130,6 +131,10 @@ def _lay_out(values: Tensor, sample: Sample, dtype: torch.dtype, device: torch.d
     return memory.as_strided(sample.shape, strides, int(sample.is_misaligned)).copy_(values)
 
 
-def _exact(tree: Any) -> Any:
+def _exact(tree: Any, but: torch.dtype | None = None) -> Any:
     """On the CPU in float64, where TF32 cannot blur the truth. Some devices have no float64 to convert in."""
-    return tree_map(lambda x: x.cpu().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True), tree)
+
+    def exact(x: Tensor) -> Tensor:
+        return x.cpu().to(torch.float64 if x.is_floating_point() and x.dtype is not but else x.dtype, copy=True)
+
+    return tree_map(exact, tree)
