@@ -7,8 +7,8 @@ defaults:
 # By default the task's own budget and target, where it has them.
 steps: ${oc.select:task.benchmark.steps,1000}
 target: ${oc.select:task.benchmark.target,null}
-# Multiplies optimizer.lr. In a sweep, best takes the rates of the best finished run in the same folder, and
-# extend goes on past the edge of their grid while the best lies there, up to max_extensions times.
+# Multiplies optimizer.lr. In a sweep, best takes the settings of the best finished run in the same folder, and
+# extend searches on from their grid, with up to max_extensions trials in each setting's turn.
 lr_factor: 1.0
 max_extensions: 4
 # What is best: train_loss, valid_loss or a metric. With best_ before it, at a run's best point and not at its end.
@@ -19,11 +19,13 @@ log_every: 50
 # Batches that the final training loss and each validation are averaged over, and the number of validations.
 valid_batches: ${oc.select:task.benchmark.valid_batches,20}
 valid_points: ${oc.select:task.benchmark.valid_points,10}
-# Of accuracy, perplexity, and functions f(outputs, targets) as max:module.f or min:module.f.
-metrics: []
+# Of accuracy, perplexity, rmse, and functions f(outputs, targets) as max:module.f or min:module.f.
+metrics: ${oc.select:task.benchmark.metrics,[]}
 
 # Pass over the rows in turn, and do not draw them with replacement.
 shuffle: ${oc.select:task.benchmark.shuffle,false}
+# The largest norm of a step's gradient, or null.
+clip: ${oc.select:task.benchmark.clip,null}
 # Batches in each step, on each rank.
 accumulate: 1
 # null or bfloat16.

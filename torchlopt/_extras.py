@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from pathlib import Path
 from typing import Any
 
 _PACKAGES = {
@@ -9,6 +10,7 @@ _PACKAGES = {
     "experiments": "filelock hydra joblib matplotlib mlxtend omegaconf psutil sklearn tensorboard tqdm yaml",
     "baselines": "prodigyopt pytorch_optimizer",
     "models": "peft PIL tokenizers transformers",
+    "real": "pydataset",
 }
 EXTRAS = {package: extra for extra, packages in _PACKAGES.items() for package in packages.split()}
 
@@ -30,3 +32,10 @@ def require(module: str, what: str = "This task") -> Any:
     if package := missing_package(module):
         raise ImportError(needs_extra(what, package))
     return importlib.import_module(module)
+
+
+def package_folder(package: str) -> Path:
+    """Where it is installed, for its data files. It is not imported."""
+    if (spec := importlib.util.find_spec(package)) is None or spec.origin is None:
+        raise ImportError(needs_extra("This task", package))
+    return Path(spec.origin).parent

@@ -12,4 +12,4 @@ estimation_mode: fisher_gradients
 # With both null, they grow as training goes on.
 curvature_update_period: null
 inverse_update_period: null
-schedule: cosine
+schedule: ${oc.select:task.benchmark.schedule,cosine}

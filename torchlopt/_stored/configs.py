@@ -4,6 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from torchlopt._stored.results import without_later_defaults
+
 _HELM_V1 = "torchlopt.learned.HelmV1"
 # Keys of meta-training's `episodes` that a saved config may lack, with the values that do what its run did.
 _LATER_EPISODE_KEYS = {
@@ -55,6 +57,10 @@ def _take_harmless_changes(was: dict[str, Any], now: Mapping[str, Any]) -> None:
     # A file's encoding was guessed, and may now have to be named. Its checksum shows that it is the same file.
     if was.get("encoding", ...) is None:
         keys.append("encoding")
+    # An optimizer's later settings are harmless at their defaults, and so is what a sweep would tune.
+    keys += [*now.keys() - without_later_defaults(now).keys() - was.keys(), "tune"]
+    if "clip" not in was and now.get("clip") is None:
+        keys.append("clip")
     was |= {key: now[key] for key in keys if key in now}
     for key, inner in was.items():
         if isinstance(inner, dict) and isinstance(now.get(key), dict):

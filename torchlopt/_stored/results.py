@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 # Settings of optimizers that later releases added, with the values that do what the first one did.
-_LATER_SETTINGS = {"embedding_lr_factor": 1, "max_precondition_dim": 10000}
+_LATER_SETTINGS = {"embedding_lr_factor": 1, "max_precondition_dim": 10000, "decay_vectors": True}
+_LATER_BETAS = {"torchlopt.experiments.muon.Muon": [0.9, 0.999], "prodigyopt.Prodigy": [0.9, 0.999]}
 
 
 def upgrade_result(values: dict[str, Any]) -> dict[str, Any]:
@@ -16,7 +17,8 @@ def upgrade_result(values: dict[str, Any]) -> dict[str, Any]:
 
 def without_later_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """An optimizer's settings as the first release knew them, so that a sweep finds its finished runs."""
-    return {key: value for key, value in settings.items() if _LATER_SETTINGS.get(key, ...) != value}
+    later = _LATER_SETTINGS | {"betas": _LATER_BETAS.get(str(settings.get("_target_")), ...)}
+    return {key: value for key, value in settings.items() if later.get(key, ...) != value}
 
 
 def warn_of_unrecorded_inputs(names: Iterable[str], path: Path) -> None:

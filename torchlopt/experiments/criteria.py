@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 from torchlopt.experiments.results import Result
 
 LOSS, TRAINING_LOSS = "valid_loss", "train_loss"
-_BUILT_IN = {LOSS: "validation loss", "accuracy": "accuracy", "perplexity": "perplexity"}
+_BUILT_IN = {LOSS: "validation loss", "accuracy": "accuracy", "perplexity": "perplexity", "rmse": "RMSE"}
+# Only the tasks that score themselves have these.
+TASK_METRICS = ("return", "sample_distance", "solution_error", "test_accuracy")
+_BUILT_IN |= {name: name.replace("_", " ") for name in TASK_METRICS}
+_HIGHER_IS_BETTER = ("accuracy", "return", "test_accuracy")
 _OWN = re.compile(r"(min|max):\w+(\.\w+)+")
-_CHOICES = "accuracy, perplexity, or a function of yours as max:module.name or min:module.name"
+_CHOICES = "accuracy, perplexity, rmse, or a function of yours as max:module.name or min:module.name"
 
 
 def check_metric(name: Any) -> str:
@@ -52,7 +56,7 @@ class Criterion(NamedTuple):
     @property
     def sign(self) -> int:
         """Turns a value into a cost, which is better when lower, and back."""
-        return -1 if self.metric == "accuracy" or self.metric.startswith("max:") else 1
+        return -1 if self.metric in _HIGHER_IS_BETTER or self.metric.startswith("max:") else 1
 
     @property
     def twin(self) -> "Criterion":

@@ -17,23 +17,25 @@ from torchlopt.experiments import inputs, run, tuning, workers
 from torchlopt.experiments.criteria import LOSS, TRAINING_LOSS, Criterion
 from torchlopt.experiments.errors import RunError
 from torchlopt.experiments.folders import locked
-from torchlopt.experiments.results import FILE_NAME, Result, digest
+from torchlopt.experiments.results import FILE_NAME, Result, digest, tuned_keys
 
 # What every run would otherwise import anew. joblib's workers also need joblib known in their children.
 _PRELOADED = [__name__, "torch._dynamo", "sklearn.datasets", "joblib", "pytorch_optimizer"]
+_PRELOADED_FOR_REAL_TASKS = ["transformers.modeling_utils", "transformers.generation.utils", "peft"]
 
 
-def run_once(result: Result, sweep: Path) -> None:
+def run_once(result: Result, sweep: Path) -> Result:
     """Run and record `result`, unless it has finished or diverged before. A crash is recorded, then raised."""
-    folder, name = folder_of(result, sweep), _name(result)
-    label, path = f"{result.task} {result.optimizer} {name}", folder / FILE_NAME
+    folder, name, settings = folder_of(result, sweep), _name(result), result.config["optimizer"]
+    others = (f",{key}={settings[key]}" for key in tuned_keys(settings) if key != "lr")
+    label, path = f"{result.task} {result.optimizer} {name}{''.join(others)}", folder / FILE_NAME
     _check_same_inputs(result, sweep)
     # A second sweep in the folder, or a second job with these settings, waits here and then finds the run done.
     with locked(folder, wait=True):
         if path.exists() and (earlier := _loaded(path)).status != "crashed":
             inputs.check_unchanged(earlier.inputs, result.inputs, folder)
             warn_of_unrecorded_inputs(result.inputs.keys() - earlier.inputs.keys(), path)
-            return
+            return earlier
         for stale in [path, folder / "traceback.txt", *folder.glob("events.out.tfevents.*")]:
             stale.unlink(missing_ok=True)
         exit_code = _run_in_a_process(result, folder)
@@ -46,6 +48,7 @@ def run_once(result: Result, sweep: Path) -> None:
     print(f"{label}: {'crashed' if result.status == 'crashed' else outcome(result)}", flush=True)
     if result.status == "crashed":
         raise RunError(f"Not every run ended. {label} {outcome(result)}")
+    return result
 
 
 def folder_of(result: Result, sweep: Path) -> Path:
@@ -60,7 +63,7 @@ def folder_of(result: Result, sweep: Path) -> Path:
 
 
 def trials_in(sweep: Path, result: Result) -> list[Result]:
-    """The runs that tuned the rates of `result`."""
+    """The runs that tuned the settings of `result`."""
     runs = {}
     for path in sorted(_home(result, sweep).glob(f"*/{FILE_NAME}")):
         # Another job may just have removed the record of a crash.
@@ -103,7 +106,8 @@ def _check_same_inputs(result: Result, sweep: Path) -> None:
 def _run_in_a_process(result: Result, folder: Path) -> int:
     context: Any = multiprocessing.get_context("forkserver" if _can_fork() else "spawn")
     if _can_fork():
-        context.set_forkserver_preload(_PRELOADED)
+        is_real = str(result.config["task"].get("_target_")).startswith("torchlopt.experiments.real.")
+        context.set_forkserver_preload(_PRELOADED + _PRELOADED_FOR_REAL_TASKS * is_real)
         with workers.ignoring_ctrl_c():
             multiprocessing.forkserver.ensure_running()
     process = context.Process(target=_run_and_record, args=(result, folder, torch.get_num_threads(), os.getpid()))

@@ -26,6 +26,7 @@ class Training:
         module: The model, in DDP or FSDP2 if there are several ranks.
         accumulate: A step's gradient is the mean over this many batches.
         shuffle: Pass over the rows, and do not draw them with replacement.
+        clip: The largest norm of a step's gradient.
     """
 
     def __init__(
@@ -39,10 +40,12 @@ class Training:
         autocast: torch.dtype | None = None,
         accumulate: int = 1,
         shuffle: bool = False,
+        clip: float | None = None,
     ) -> None:
         self.task, self.device, self.model = task, next(module.parameters()).device, parallel.unwrapped(module)
         self._module, self._optimizer, self._schedule, self._step = module, optimizer, schedule, 0
-        self._autocast, self._accumulate = autocast, accumulate
+        self._autocast, self._accumulate, self._clip = autocast, accumulate, clip
+        self._trainable = [param for param in module.parameters() if param.requires_grad]
         self._rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
         for group in optimizer.param_groups if schedule else ():
             # As torch's schedulers do. Else our optimizers would take the warm-up's first rates for AdamW's.
@@ -65,6 +68,8 @@ class Training:
         def closure() -> Any:
             optimizer.zero_grad()
             loss = self._backward(batches)
+            if self._clip is not None:
+                nn.utils.clip_grad_norm_(self._trainable, self._clip, foreach=True)
             if len(losses) == number:
                 losses.append(loss.detach())
             return loss

@@ -8,7 +8,7 @@ import math
 import os
 import platform
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -24,9 +24,10 @@ FORMAT, FORMAT_VERSION = "torchlopt-result", 2
 MAX_BYTES, MAX_RUNS = 2**22, 100_000
 _EXPORT_SUFFIX = ".jsonl.gz"
 STATUSES = ("finished", "diverged", "crashed")
-# The settings of an optimizer that a sweep tunes. Any other setting makes another entry in the report.
+# The settings that a sweep can tune. Any other setting makes another entry in the report.
+TUNABLE = ("lr", "weight_decay", "embedding_lr_factor", "schedule")
 RATES = ("lr", "embedding_lr_factor")
-_CONDITIONS = {"shuffle": False, "accumulate": 1, "autocast": None, "ranks": 1}
+_CONDITIONS = {"shuffle": False, "accumulate": 1, "autocast": None, "clip": None, "ranks": 1}
 
 
 @dataclass
@@ -124,6 +125,13 @@ class Result:
         if not (is_whole and all(isinstance(text, str) for text in texts) and isinstance(self.config["seed"], int)):
             raise ValueError
         return self
+
+
+def tuned_keys(optimizer: Mapping[str, Any]) -> tuple[str, ...]:
+    """The settings of this config that a sweep tunes. Its `tune` lists them, or is true for the rates."""
+    tune = optimizer.get("tune", True)
+    wanted = tune if isinstance(tune, list) else RATES if tune else ()
+    return tuple(key for key in TUNABLE if key in wanted and key in optimizer)
 
 
 def export_results(path: Path, results: Iterable[Result]) -> None:

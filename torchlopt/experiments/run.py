@@ -75,8 +75,9 @@ class _Run:
         if config.compile:
             model.compile()
         options: dict[str, Any] = {"autocast": autocast_dtype(config.autocast), "accumulate": config.accumulate}
+        options |= {"shuffle": config.shuffle, "clip": config.clip}
         schedule = build_schedule(config.optimizer, config.steps)
-        self._training = Training(task, module, optimizer, schedule, config.seed, shuffle=config.shuffle, **options)
+        self._training = Training(task, module, optimizer, schedule, config.seed, **options)
         self._validator = Validator(task, model, config.valid_batches, list(config.metrics), distinct=config.shuffle)
         if config.metrics:
             with torch.no_grad():

@@ -1,6 +1,7 @@
 """`torchlopt sweep`: tune each optimizer on each task alike, repeat the best with more seeds, and report."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,13 +21,15 @@ from torchlopt._extras import missing_package, needs_extra
 from torchlopt.experiments import jobs, report, train
 from torchlopt.experiments.criteria import Criterion
 from torchlopt.experiments.errors import ChangedInputError, RunError
-from torchlopt.experiments.results import FILE_NAME, load_exported
+from torchlopt.experiments.results import FILE_NAME, load_exported, tuned_keys
 
 _SHARED = {"threads": "1", "progress": "false", "hydra/launcher": "joblib", "rank_by": "valid_loss", "seed": "0,1,2"}
 _CONTENDERS = "adamw,muon,soap,schedule_free,prodigy,kfac,helm"
+_BASELINES = "adamw,muon,schedule_free,prodigy"
 _EXAMPLES = """Each key=value goes to `torchlopt train -m`, whose --help lists the tasks and optimizers.
 
   torchlopt sweep small --out outputs/small
+  torchlopt sweep nanogpt task.data.path=notes.txt --out outputs/notes
   torchlopt sweep validation optimizer=adamw,kfac optimizer.weight_decay=0,0.1 --out outputs/mine
   torchlopt sweep task=csv task.data.path=iris.csv task.data.target=species rank_by=accuracy \\
       optimizer=helm,mine.safetensors,kfac,adamw --out outputs/iris
@@ -46,6 +49,9 @@ def presets() -> dict[str, Overrides]:
     small, real = suite(), {name: each["role"] for name, each in _benchmarks("real").items()}
     wide = {"optimizer": f"sgd,adam,{_CONTENDERS}", "lr_factor": "0.1,0.3,1,3,10"}
     narrow = {"optimizer": _CONTENDERS, "lr_factor": "0.3,1,3"}
+    baselines = {"optimizer": _BASELINES, "lr_factor": "0.5,1,2", "max_extensions": "8"}
+    ours = {"optimizer": f"{_BASELINES},kfac_untuned,helm,helm_averaged"}
+    once = {"lr_factor": "1", "max_extensions": "0", "seed": "0"}
 
     def of(tier: dict[str, str], role: str | None = None) -> Overrides:
         return {"task": ",".join(name for name in tier if role in (None, tier[name]))}
@@ -54,8 +60,10 @@ def presets() -> dict[str, Overrides]:
         "small": narrow | {"task": "diabetes_mlp,docs_small_transformer", "optimizer": "adam,adamw,kfac,helm"},
         "full": of(small) | wide,
         **{role: of(small, role) | wide for role in ("training", "validation", "held_out")},
-        "real": of(real) | narrow,
-        **{f"real_{role}": of(real, role) | narrow for role in ("validation", "held_out")},
+        "real": of(real) | baselines,
+        "real_validation": of(real, "validation") | baselines | ours,
+        "real_held_out": of(real, "held_out") | baselines,
+        "nanogpt": {"task": "nanogpt", "optimizer": "helm,adamw,muon"} | once,
         "gpu": narrow | {"task": "gpt2_code,resnet50_fashion", "hydra.launcher.n_jobs": "1", "threads": "null"},
     }
 
@@ -69,6 +77,8 @@ def main() -> None:
     if len(names) > 1 or names[0] not in known:
         raise RunError(f"Name one preset of {', '.join(known)}, and give the rest as key=value. Got {' '.join(names)}.")
     overrides = _SHARED | known[names[0]] | given | {"out": _quoted(arguments.out)}
+    if not given.keys() & {"task", "task.data.path"}:
+        overrides["task"] = _with_data(overrides["task"].split(","))
     if overrides["hydra/launcher"] != "joblib" and "hydra.launcher.n_jobs" not in given:
         overrides.pop("hydra.launcher.n_jobs", None)
     try:
@@ -86,7 +96,7 @@ def main() -> None:
         if not ((folder := jobs.folder_of(run, arguments.out)) / FILE_NAME).exists():
             run.save(folder)
     failure = _run_stages(groups, arguments.out, arguments.config_dir)
-    options: dict[str, Any] = {"rank_by": str(criterion), "already_said": str(failure or "")}
+    options: dict[str, Any] = {"rank_by": str(criterion), "already_said": str(failure or ""), "png": arguments.png}
     report.write_report([arguments.out], arguments.out, arguments.baseline, **options)
     if failure:
         raise failure
@@ -110,7 +120,20 @@ def _parser(known: dict[str, Overrides]) -> argparse.ArgumentParser:
     parser.add_argument(
         "--against", type=Path, action="append", default=[], metavar="FILE", help="stored results, to count as done"
     )
+    parser.add_argument("--png", action="store_true", help="also write each plot as a PNG file")
     return parser
+
+
+def _with_data(tasks: list[str]) -> str:
+    """A preset's tasks, but for those that read a file which the user has not brought."""
+    paths = {name: _task_configs()[name].get("data", {}).get("path") for name in tasks}
+    absent = {name: path for name, path in paths.items() if path and not Path(path).is_file()}
+    for name, path in absent.items():
+        message = f"{name} needs the file {path}. Put it there, or give task={name} task.data.path=FILE."
+        if len(absent) == len(tasks):
+            raise RunError(message)
+        print(f"Left out: {message}", file=sys.stderr)
+    return ",".join(name for name in tasks if name not in absent)
 
 
 def _run_stages(groups: list[Overrides], out: Path, config_dir: str | None) -> RunError | None:
@@ -151,7 +174,12 @@ def _groups(overrides: Overrides, config_dir: str | None, are_chosen: bool) -> I
             print(f"Left out: {needs_extra(name, package)}", file=sys.stderr)
             continue
         own = {key: value for key, value in own.items() if key not in lacks}
-        if config is not None and not config.get("tune", True) and "optimizer.tune" not in own:
+        if (
+            config is not None
+            and config.get("tune", True) is not True
+            and "lr" not in tuned_keys(config)
+            and "optimizer.tune" not in own
+        ):
             own["lr_factor"] = "1"
         groups.setdefault(tuple(own.items()), []).append(name)
     if unused:
@@ -177,9 +205,14 @@ def _optimizer_config(name: str, config_dir: str | None) -> dict[str, Any] | Non
     return config
 
 
-def _benchmarks(tier: str) -> dict[str, dict[str, Any]]:
+@functools.cache
+def _task_configs() -> dict[str, dict[str, Any]]:
     files = sorted(resources.files("torchlopt.conf").joinpath("task").iterdir(), key=lambda file: file.name)
-    found = {file.name.removesuffix(".yaml"): yaml.safe_load(file.read_text()).get("benchmark") for file in files}
+    return {file.name.removesuffix(".yaml"): yaml.safe_load(file.read_text()) for file in files}
+
+
+def _benchmarks(tier: str) -> dict[str, dict[str, Any]]:
+    found = {name: config.get("benchmark") for name, config in _task_configs().items()}
     return {name: each for name, each in found.items() if each and each.get("tier", "small") == tier}
 
 

@@ -14,7 +14,7 @@ from torchlopt.experiments import inputs, jobs, run, tuning
 from torchlopt.experiments.criteria import LOSS, TRAINING_LOSS, Criterion, check_metric
 from torchlopt.experiments.errors import RunError
 from torchlopt.experiments.launch import autocast_dtype, check_folder_is_fixed, launch, setting_up, values_of, without
-from torchlopt.experiments.results import RATES, Result
+from torchlopt.experiments.results import RATES, TUNABLE, Result, tuned_keys
 
 
 def main() -> None:
@@ -25,49 +25,46 @@ def main() -> None:
 def _job(config: DictConfig, folder: Path) -> None:
     hydra = HydraConfig.get()
     with setting_up():
-        result, factor = _planned(config, hydra.runtime.choices)
+        result, factor = _planned(config, hydra.runtime.choices, hydra.overrides.task)
         criterion, is_sweep = Criterion.parse(config.rank_by), hydra.mode is RunMode.MULTIRUN
         if is_sweep and "ranks" in result.config:
             raise ValueError("A sweep's runs have one process each. Start it without torchrun.")
         if "ranks" in result.config:
             check_folder_is_fixed()
-        is_tuned = config.optimizer.get("tune", True) or not is_sweep
-        if factor not in ("best", "extend", 1) and is_tuned:
+        keys = tuned_keys(result.config["optimizer"])
+        has_fixed_rate = is_sweep and "lr" not in keys and config.optimizer.get("tune", True) is not True
+        if factor not in ("best", "extend", 1) and not has_fixed_rate:
             check_positive("lr_factor", factor)
             check_positive("optimizer.lr, which lr_factor multiplies,", lr := result.config["optimizer"].get("lr"))
             result = _with(result, {"lr": float(f"{factor * lr:.12g}")})
     if not is_sweep:
         if factor == "extend":
             raise RunError("lr_factor=extend widens a sweep's grid. Add -m, or use torchlopt sweep.")
-        result = (
-            _with(result, tuning.best_rates(jobs.trials_in(folder, result), criterion)) if factor == "best" else result
-        )
+        if factor == "best":
+            result = _with(result, tuning.best_settings(result, jobs.trials_in(folder, result), criterion))
         if run.train(result, folder):
             print(
                 jobs.outcome(result), *(f"Warning: {each}" for each in result.warnings), f"Saved in {folder}", sep="\n"
             )
-    elif not is_tuned or factor not in ("best", "extend"):
+    elif not keys or factor not in ("best", "extend"):
         jobs.run_once(result, folder)
     elif factor == "extend":
         _extend(result, folder, criterion, config.max_extensions)
     else:
         trials = jobs.trials_in(folder, result)
         for each in (criterion, criterion.twin):
-            jobs.run_once(_with(result, tuning.best_rates(trials, each)), folder)
+            jobs.run_once(_with(result, tuning.best_settings(result, trials, each)), folder)
 
 
 def _extend(result: Result, sweep: Path, criterion: Criterion, most: int) -> None:
-    """Widen the grid of each rate in turn. A run that widened it says so, and so a resumed sweep keeps count."""
-    for key in RATES:
-        criteria = (criterion, criterion.twin) if key == "lr" else (criterion,)
-        for _ in range(most):
-            trials = jobs.trials_in(sweep, result)
-            # A trial for the one criterion may put the other's best on the edge.
-            rates = next(filter(None, (tuning.beyond_the_edge(trials, each, key) for each in criteria)), None)
-            if rates is None or sum(run.config.get("extends") == key for run in trials) >= most:
-                break
-            (further := _with(result, rates)).config["extends"] = key
-            jobs.run_once(further, sweep)
+    """Search on from the first grid. A run that the search asked for says so, and is no part of that grid."""
+
+    def run_trial(key: str, settings: dict[str, Any]) -> Result:
+        (trial := _with(result, settings)).config["extends"] = key
+        return jobs.run_once(trial, sweep)
+
+    grid = [run for run in jobs.trials_in(sweep, result) if "extends" not in run.config]
+    tuning.search(result, grid, criterion, most, run_trial)
 
 
 def _with(result: Result, settings: dict[str, Any]) -> Result:
@@ -76,7 +73,7 @@ def _with(result: Result, settings: dict[str, Any]) -> Result:
     return changed
 
 
-def _planned(config: DictConfig, choices: Any) -> tuple[Result, Any]:
+def _planned(config: DictConfig, choices: Any, overrides: list[str]) -> tuple[Result, Any]:
     """The run, before it has a result, and its `lr_factor`."""
     for key in ("valid_batches", "valid_points", "accumulate"):
         check_count(key, config[key])
@@ -85,9 +82,17 @@ def _planned(config: DictConfig, choices: Any) -> tuple[Result, Any]:
         check_count("checkpoint_every", config.checkpoint_every)
     if config.target is not None:
         check_finite("target", config.target)
+    if config.clip is not None:
+        check_positive("clip", config.clip)
     autocast_dtype(config.autocast)
     without(config.task, "benchmark"), without(config.optimizer, "schedule")
     values = values_of(config)
+    if isinstance(tune := values["optimizer"].get("tune"), list):
+        if unknown := [key for key in tune if key not in TUNABLE]:
+            raise ValueError(f"A sweep cannot tune {unknown[0]!r}. Choose optimizer.tune from {list(TUNABLE)}.")
+        # A value on the command line is meant, but for a rate, which is where the search starts.
+        given = {override.partition("=")[0].lstrip("+") for override in overrides}
+        values["optimizer"]["tune"] = [key for key in tune if key in RATES or f"optimizer.{key}" not in given]
     metrics = values["metrics"] if isinstance(values["metrics"], list) else [values["metrics"]]
     wanted = {*map(check_metric, metrics), Criterion.parse(config.rank_by).metric}
     values["metrics"] = sorted(wanted - {LOSS, TRAINING_LOSS})

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from torchlopt._tree import tree_leaves
 from torchlopt.experiments.batches import RandomBatches, each_row_once
-from torchlopt.experiments.criteria import LOSS, check_metric
+from torchlopt.experiments.criteria import LOSS, TASK_METRICS, check_metric
+from torchlopt.experiments.real.scored import ScoredTask
 from torchlopt.tasks import ModuleTask
-from torchlopt.tasks.calls import arguments_of, entry_of
+from torchlopt.tasks.calls import arguments_of, entry_of, loss_of
 
 # A function of the user's gets all outputs at once.
 _MAX_OUTPUTS = 2**28
@@ -38,29 +39,30 @@ class Validator:
         self._device, self._metrics = next(module.parameters()).device, list(map(check_metric, metrics))
         self._functions = {name: _imported(name) for name in self._metrics if ":" in name}
         self.faults: dict[str, str] = {}
-        if metrics and task.datasets.outer_valid is None:
+        if metrics and task.datasets.outer_valid is None and not isinstance(task, ScoredTask):
             raise ValueError(f"{task.name} has no validation split, so it has no {metrics[0]}. Give it valid_data.")
 
     def check_metrics(self) -> None:
         """Refuse a metric that cannot be taken of the untrained model. A NaN may still mend with training."""
-        for name, value in self._from_outputs(1).items():
+        found = self._measured(1)
+        if missing := [name for name in self._metrics if name not in found]:
+            own = ", ".join(found) if isinstance(self._task, ScoredTask) else "valid_loss"
+            raise ValueError(f"{self._task.name} has no metric {missing[0]}. Use {own}.")
+        for name, value in found.items():
             if isinstance(value, Exception):
                 raise ValueError(_fault(name, value)) from value
 
     @torch.no_grad()
     def training_loss(self) -> float:
         """On fixed batches of the training split."""
-        return self._loss(self._task.datasets.train, "train_loss")
+        return self._loss(self._task.datasets.train, "train_loss", self._batches)
 
     @torch.no_grad()
     def scores(self) -> dict[str, float]:
         """The validation loss, and the metrics that gave a finite number."""
-        if (split := self._task.datasets.outer_valid) is None:
+        if self._task.datasets.outer_valid is None and not isinstance(self._task, ScoredTask):
             return {}
-        loss = self._loss(split, LOSS)
-        found = self._from_outputs(self._batches)
-        if "perplexity" in self._metrics:
-            found["perplexity"] = math.exp(min(loss, 700))
+        loss = (found := self._measured(self._batches)).pop(LOSS)
         scores = {LOSS: loss}
         for name, value in found.items():
             if isinstance(value, float) and math.isfinite(value):
@@ -69,24 +71,34 @@ class Validator:
                 self.faults.setdefault(name, _fault(name, value))
         return scores
 
-    def _loss(self, split: Any, label: str) -> float:
+    def _loss(self, split: Any, label: str, most: int) -> float:
         if not self._distinct:
-            batches = itertools.islice(RandomBatches(split, self._device, label), self._batches)
+            batches = itertools.islice(RandomBatches(split, self._device, label), most)
             return float(torch.stack([self._task._loss_of(self._module, batch) for batch in batches]).mean())
         total, rows = torch.zeros((), device=self._device), 0
-        for batch in each_row_once(split, self._batches, self._device):
-            total += self._task._loss_of(self._module, batch).float() * (count := len(tree_leaves(batch)[0]))
+        for batch in each_row_once(split, most, self._device):
+            total += self._task._loss_of(self._module, batch).detach().float() * (count := len(tree_leaves(batch)[0]))
             rows += count
         return float(total) / rows
 
-    def _from_outputs(self, batches: int) -> dict[str, float | Exception]:
-        wants_accuracy, kept = "accuracy" in self._metrics, list[tuple[Tensor, Tensor]]()
-        found: dict[str, float | Exception] = {}
-        if not (wants_accuracy or self._functions):
-            return found
-        hits = torch.zeros(2, dtype=torch.int64, device=self._device)
-        for outputs, targets in self._outputs(batches):
-            hits += _hits(outputs, targets) if wants_accuracy else 0
+    def _measured(self, batches: int) -> dict[str, Any]:
+        """The validation loss, and each metric or what it raised."""
+        if isinstance(self._task, ScoredTask):
+            return self._task.scores(self._module)
+        wants_outputs = set(self._metrics) - {"perplexity", *TASK_METRICS}
+        found = self._from_outputs(batches) if wants_outputs else {}
+        if not (wants_outputs and self._distinct):
+            found[LOSS] = self._loss(self._task.datasets.outer_valid, LOSS, batches)
+        return found | ({"perplexity": math.exp(min(found[LOSS], 700))} if "perplexity" in self._metrics else {})
+
+    def _from_outputs(self, batches: int) -> dict[str, Any]:
+        """In one pass, in which each row counts once."""
+        sums = {name: [0.0, 0.0] for name in (LOSS, *self._metrics) if name in (LOSS, *_SUMS)}
+        kept = list[tuple[Tensor, Tensor]]()
+        for loss, outputs, targets in self._outputs(batches):
+            for name, totals in sums.items():
+                parts = (len(targets) * float(loss), len(targets)) if name == LOSS else _SUMS[name](outputs, targets)
+                totals[:] = (total + float(part) for total, part in zip(totals, parts, strict=True))
             if self._functions:
                 if outputs.numel() * self._batches > _MAX_OUTPUTS:
                     raise ValueError(
@@ -94,9 +106,9 @@ class Validator:
                         "of yours is handed. Lower valid_batches."
                     )
                 kept.append((outputs.float().cpu(), targets.cpu()))
-        if wants_accuracy:
-            right, count = hits.tolist()
-            found["accuracy"] = right / count if count else math.nan
+        found: dict[str, Any] = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
+        if "rmse" in found:
+            found["rmse"] = math.sqrt(found["rmse"])
         for name, function in self._functions.items():
             try:
                 found[name] = float(function(*map(torch.cat, zip(*kept, strict=True))))
@@ -104,18 +116,18 @@ class Validator:
                 found[name] = error
         return found
 
-    def _outputs(self, batches: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """The logits, or the outputs, and the targets that they predict."""
+    def _outputs(self, batches: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The loss; the logits, or the outputs; and the targets that they predict."""
         for batch in each_row_once(self._task.datasets.outer_valid, batches, self._device):
-            args, kwargs, targets = arguments_of(self._module, batch, self._task.loss_fn is not None)
+            args, kwargs, given = arguments_of(self._module, batch, self._task.loss_fn is not None)
             output = self._module(*args, **kwargs)
             outputs = output if isinstance(output, Tensor) else entry_of(output, "logits")
-            targets = kwargs.get("labels", targets)
+            targets = kwargs.get("labels", given)
             if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor) and outputs.ndim):
                 raise ValueError(f"A metric needs logits and labels, and {self._task.name} lacks them. Use valid_loss.")
             if self._task.loss_fn is None and _predicts_next_token(self._module.modules()):
                 outputs, targets = outputs[:, :-1], targets[:, 1:]
-            yield outputs, targets
+            yield loss_of(output, given, self._task.loss_fn), outputs, targets
 
 
 def _imported(name: str) -> Callable[[Tensor, Tensor], Any]:
@@ -151,3 +163,13 @@ def _hits(outputs: Tensor, targets: Tensor) -> Tensor:
         "Accuracy needs classes, and this task's targets are real numbers. Rank by valid_loss, "
         "or for a CSV column of class numbers add task.data.classify=true."
     )
+
+
+def _squared_errors(outputs: Tensor, targets: Tensor) -> tuple[Tensor, int]:
+    """Their sum, and how many they are."""
+    if outputs.shape != targets.shape or not targets.is_floating_point():
+        raise ValueError("rmse needs a real target for each output, and this task has classes. Use accuracy.")
+    return (outputs.float() - targets).square().sum(), targets.numel()
+
+
+_SUMS: dict[str, Callable[[Tensor, Tensor], Any]] = {"accuracy": _hits, "rmse": _squared_errors}

@@ -1,4 +1,4 @@
-"""Texts that need no download: Python's own library, WordNet from the system's package, or the user's file."""
+"""Texts that need no download: Python's own library, two of the system's packages, or the user's file."""
 
 import ast
 import itertools
@@ -11,7 +11,8 @@ from torchlopt.tasks.data.files import text_lines
 
 _PACKAGES = ("asyncio", "email", "importlib", "logging", "multiprocessing", "unittest", "urllib", "xml")
 _MAX_TEXT_BYTES, _LINES_IN_A_DOCUMENT = 2**32, 256
-_WORDNET = Path("/usr/share/wordnet")
+_WORDNET, _FORTUNES = Path("/usr/share/wordnet"), Path("/usr/share/games/fortunes")
+_SUBJECTS = "art computers definitions law linux men-women people politics science songs-poems wisdom work"
 
 
 class Corpus(NamedTuple):
@@ -67,8 +68,25 @@ def text_file(path: str, encoding: str | None = None) -> Corpus:
         return Corpus(file.stem, list(iter(lambda: "".join(itertools.islice(lines, _LINES_IN_A_DOCUMENT)), "")))
 
 
-def wordnet(folder: str | None = None) -> Corpus:
-    """The 117,659 glosses of WordNet 3.0 (Princeton University), with their words, categories and relations."""
+def fortunes(folder: str | None = None) -> Corpus:
+    """The sayings and jokes of twelve of fortune-mod's files (BSD licence), labelled by their file."""
+    home = _FORTUNES if folder is None else Path(folder).expanduser()
+    cure = "Install the fortunes (apt-get install fortunes), or set task.data.folder to their folder."
+    labels = {
+        " ".join(saying.split()): label
+        for label, subject in enumerate(_SUBJECTS.split())
+        for saying in existing_file(home / subject, cure).read_text("utf-8", "replace").split("\n%\n")
+        if saying.strip()
+    }
+    return Corpus("fortunes", list(labels), list(labels.values()))
+
+
+def wordnet(folder: str | None = None, links: bool = True) -> Corpus:
+    """The 117,659 glosses of WordNet 3.0 (Princeton University), with their words, categories and relations.
+
+    Args:
+        links: Read the relations, which takes most of the time.
+    """
     home = _WORDNET if folder is None else Path(folder).expanduser()
     paths = {kind: home / f"data.{name}" for kind, name in zip("nvar", ("noun", "verb", "adj", "adv"), strict=True)}
     if not all(path.is_file() for path in paths.values()):
@@ -83,9 +101,9 @@ def wordnet(folder: str | None = None) -> Corpus:
             for line in (line for line in path.read_text("utf-8").splitlines() if not line.startswith(" ")):
                 head, _, gloss = line.partition(" | ")
                 offset, category, _, count, *rest = head.split()
-                words, (links, *fields) = rest[: 2 * int(count, 16) : 2], rest[2 * int(count, 16) :]
+                words, (pointed, *fields) = rest[: 2 * int(count, 16) : 2], rest[2 * int(count, 16) :]
                 numbers[kind, offset] = len(texts)
-                pointers += [(len(texts), *fields[4 * link : 4 * link + 3]) for link in range(int(links))]
+                pointers += [(len(texts), *fields[4 * link : 4 * link + 3]) for link in range(int(pointed) * links)]
                 texts.append(gloss.strip())
                 labels.append(int(category))
                 titles.append(words[0].partition("(")[0].replace("_", " "))
@@ -99,4 +117,4 @@ def wordnet(folder: str | None = None) -> Corpus:
         if symbol in symbols
     )
     graph = sorted({link for link in found if link[1] < symbols["+"] or link[0] < link[2]})
-    return Corpus("wordnet", texts, labels, titles, graph)
+    return Corpus("wordnet", texts, labels, titles, graph or None)

@@ -30,15 +30,19 @@ def language_model(
     vocabulary: int = 4096,
     context: int = 64,
     batch_size: int = 16,
+    documents: int | None = None,
 ) -> ModuleTask:
-    """A "llama", a "gpt2" or a "mixtral" with eight experts, on subwords. The loss is in nats per token."""
-    if architecture not in ("llama", "gpt2", "mixtral"):
-        raise ValueError(f"architecture must be llama, gpt2 or mixtral, got {architecture!r}.")
+    """A "llama", a "gpt2", a "gpt_neox" or a "mixtral" with eight experts, on subwords.
+
+    The loss is in nats per token. With `documents`, only so many are read.
+    """
+    if architecture not in ("llama", "gpt2", "gpt_neox", "mixtral"):
+        raise ValueError(f"architecture must be llama, gpt2, gpt_neox or mixtral, got {architecture!r}.")
     check_count("layers", layers)
     check_count("width", width)
     if width > _HEAD_WIDTH and width % _HEAD_WIDTH:
         raise ValueError(f"width must be a multiple of {_HEAD_WIDTH}, or less than that, got {width}.")
-    texts = shuffled(data.texts)
+    texts = shuffled(data.texts, documents)
     rows = rows_of(texts, learn_subwords(texts, vocabulary), context)
     make = functools.partial(_language_model, architecture, width, layers, vocabulary, context)
     return task_of(make, None, {"input_ids": rows, "labels": rows}, batch_size, f"{data.name}_{architecture}")
@@ -50,6 +54,8 @@ def _language_model(architecture: str, width: int, layers: int, vocabulary: int,
     sizes |= {"vocab_size": vocabulary, "max_position_embeddings": context, "use_cache": False}
     if architecture == "gpt2":
         sizes |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
+    elif architecture == "gpt_neox":
+        sizes |= {"intermediate_size": 4 * width}
     elif architecture == "llama":
         sizes |= {"intermediate_size": width * 8 // 3}
     else:

@@ -17,9 +17,11 @@ from torchlopt.tasks.tables import fixed_shuffle
 _MOST_VALID_ROWS, _DOCUMENTS_AT_ONCE, _MOST_CHARACTERS_TO_LEARN = 4096, 1024, 2**26
 
 
-def shuffled(texts: Sequence[str]) -> list[str]:
-    """In a fixed order."""
-    return [texts[place] for place in fixed_shuffle(len(texts)).tolist()]
+def shuffled(values: Sequence[Any], documents: int | None = None) -> list[Any]:
+    """In a fixed order, and at most `documents` of them."""
+    if documents is not None:
+        check_count("documents", documents)
+    return [values[place] for place in fixed_shuffle(len(values))[:documents].tolist()]
 
 
 def first_of(texts: Sequence[str], characters: int) -> list[str]:
@@ -54,10 +56,17 @@ def padded(rows: Sequence[list[int]], length: int) -> Tensor:
 
 
 def task_of(
-    make_module: Callable[[], nn.Module], loss_fn: LossFn | None, columns: dict[str, Any], batch_size: int, name: str
+    make_module: Callable[[], nn.Module],
+    loss_fn: LossFn | None,
+    columns: dict[str, Any],
+    batch_size: int,
+    name: str,
+    training_rows: int | None = None,
 ) -> ModuleTask:
-    """The last tenth of the rows, or the last 4,096, are the validation split."""
+    """The last tenth of the rows, or the last 4,096, are the validation split. Or all after `training_rows` are."""
     rows = len(next(iter(columns.values())))
     cut = rows - min(max(rows // 10, 1), _MOST_VALID_ROWS)
+    if training_rows is not None:
+        check_count("rows", cut := training_rows, maximum=rows - 1)
     train, valid = ({key: values[part] for key, values in columns.items()} for part in (slice(cut), slice(cut, None)))
     return ModuleTask(make_module, loss_fn, train, batch_size, valid_data=valid, name=name)

@@ -1,6 +1,7 @@
-"""Image classifiers at full size, pretrained or not, on a named set or a folder of the user's pictures."""
+"""Image classifiers, pretrained or not, on a named set or a folder of the user's pictures."""
 
 import functools
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from torchlopt._checks import check_count
 from torchlopt._extras import require
 from torchlopt.experiments.real import hub
-from torchlopt.tasks import ImageData, ModuleTask
+from torchlopt.tasks import ImageData, ModuleTask, image_convnet
+from torchlopt.tasks.images import classifier
 from torchlopt.tasks.models.losses import cross_entropy
 from torchlopt.tasks.tables import split_rows
 
@@ -69,7 +71,7 @@ def _decoded(path: Path, size: int) -> np.ndarray:
 class _Classifier(nn.Module):
     """Takes grey or colour pictures of any size, as bytes or in [0, 1]."""
 
-    def __init__(self, model: str, classes: int, size: int) -> None:
+    def __init__(self, model: str, classes: int, size: int, stages: int | None = None) -> None:
         super().__init__()
         self.size = size
         if model in _FROM_SCRATCH:
@@ -78,6 +80,11 @@ class _Classifier(nn.Module):
             self.model = transformers.AutoModelForImageClassification.from_config(config)
         else:
             options: dict[str, Any] = {"num_labels": classes, "ignore_mismatched_sizes": True}
+            if stages is not None:
+                if (config := hub.load("AutoConfig", model)).model_type != "resnet":
+                    raise ValueError(f"Only a ResNet has stages to leave out, and {model} is none. Set stages=null.")
+                check_count("stages", stages, maximum=len(config.depths))
+                options |= {"depths": config.depths[:stages], "hidden_sizes": config.hidden_sizes[:stages]}
             self.model = hub.load("AutoModelForImageClassification", model, **options)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -88,8 +95,36 @@ class _Classifier(nn.Module):
         return self.model(((images - 0.45) / 0.225).expand(-1, 3, -1, -1)).logits
 
 
-def image_model(data: ImageData, model: str = "resnet50", size: int = 224, batch_size: int = 128) -> ModuleTask:
-    """`model` is "resnet50" or "vit_base" from random weights, or a pretrained one's name. That gets a new head."""
+def image_model(
+    data: ImageData, model: str = "resnet50", size: int = 224, batch_size: int = 128, stages: int | None = None
+) -> ModuleTask:
+    """`model` is "resnet50" or "vit_base" from random weights, or a pretrained one's name. That gets a new head.
+
+    With `stages`, a pretrained ResNet keeps only its first ones.
+    """
     check_count("size", size)
-    make = functools.partial(_Classifier, model, data.classes, size)
+    make = functools.partial(_Classifier, model, data.classes, size, stages)
     return ModuleTask(make, cross_entropy, data.train, batch_size, valid_data=data.valid, name=f"{data.name}_images")
+
+
+class _FlipAndShift(nn.Module):
+    """In training, mirrors half of the pictures, and moves each by up to a pixel."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.training:
+            numbers = torch.arange(len(images), device=images.device)
+            shifts = F.pad(images, (1, 1, 1, 1)).unfold(2, images.shape[2], 1).unfold(3, images.shape[3], 1)
+            images = shifts[numbers, :, torch.randint_like(numbers, 3), torch.randint_like(numbers, 3)]
+            images = torch.where(torch.randint_like(numbers, 2).bool()[:, None, None, None], images.flip(3), images)
+        # Pooling is several times quicker with the channels last.
+        return images.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
+
+
+def augmented_convnet(data: ImageData, channels: Sequence[int] = (16, 32, 64), batch_size: int = 64) -> ModuleTask:
+    """`image_convnet` behind random flips and shifts."""
+    make = functools.partial(_augmented, image_convnet(data, channels)._source)
+    return classifier(make, data, batch_size, "augmented_convnet")
+
+
+def _augmented(make: Any) -> nn.Module:
+    return nn.Sequential(_FlipAndShift(), *make())

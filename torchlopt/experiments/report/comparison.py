@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torchlopt.experiments.criteria import TRAINING_LOSS, Criterion, median_cost
-from torchlopt.experiments.results import RATES, Result
+from torchlopt.experiments.results import RATES, Result, tuned_keys
 
 MAX_TASKS, MAX_OPTIMIZERS = 200, 40
 STEPS, SECONDS, LOSS = range(3)
@@ -19,10 +19,10 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 @dataclass
 class Entry:
-    """One optimizer, with one value of each setting but its rates, on one task.
+    """One optimizer, with one value of each setting that is not tuned, on one task.
 
     Attributes:
-        trials: The runs of each setting of the rates that was tried.
+        trials: The runs of each choice of the tuned settings that was tried.
         scores: Each trial's cost, as the median over the seeds that all trials share.
         runs: The best trial's, one for each seed.
     """
@@ -145,7 +145,8 @@ class Comparison:
         swept: dict[str, set[str]] = defaultdict(set)
         for runs in groups.values():
             for name, own in grouped(runs, lambda run: run.optimizer).items():
-                swept[name] |= _varying([_flat(run.settings) for run in own]) - set(RATES)
+                tuned = {key for run in own for key in tuned_keys(run.config["optimizer"])}
+                swept[name] |= _varying([_flat(run.settings) for run in own]) - {*RATES, *tuned}
         self._labels = {id(run): _label(run.optimizer, _flat(run.settings), swept[run.optimizer]) for run in results}
         self.optimizers = sorted(set(self._labels.values()))
         if len(groups) > MAX_TASKS or len(self.optimizers) > MAX_OPTIMIZERS:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from torchlopt.experiments.inputs import checksum
 from torchlopt.experiments.report.comparison import Comparison, Contest, Entry
-from torchlopt.experiments.results import RATES, Result
+from torchlopt.experiments.results import RATES, Result, tuned_keys
 
 
 def warnings_of(comparison: Comparison) -> list[str]:
@@ -47,7 +47,7 @@ def _doubts(contest: Contest) -> Iterable[str]:
     grids = {
         name: sum("extends" not in own[0].config for own in entry.trials)
         for name, entry in contest.entries.items()
-        if entry.runs[0].config["optimizer"].get("tune", True)
+        if "lr" in tuned_keys(entry.runs[0].config["optimizer"])
     }
     if len(set(grids.values())) > 1:
         yield f"the optimizers had unequal numbers of trials: {grids}."
@@ -60,12 +60,13 @@ def _doubts(contest: Contest) -> Iterable[str]:
 
 def _edges(name: str, entry: Entry) -> Iterable[str]:
     best = min(entry.scores)
-    for key in RATES:
+    for key in dict.fromkeys((*RATES, *tuned_keys(entry.runs[0].config["optimizer"]))):
         values = [runs[0].config["optimizer"].get(key) for runs in entry.trials]
         tried = {value for value in values if isinstance(value, int | float)}
         winners = {value for value in tried if (value, best) in zip(values, entry.scores, strict=True)}
         is_decided = len(tried) > 1 and best < math.inf and len(winners) == 1
-        if is_decided and (value := winners.pop()) in (min(tried), max(tried)):
+        # Nothing lies below a weight decay of 0.
+        if is_decided and (value := winners.pop()) and value in (min(tried), max(tried)):
             side = "lowest" if value == min(tried) else "highest"
             yield f"the best {key} of {name}, {value:g}, is the {side} of its grid. Widen the grid."
 

@@ -18,7 +18,13 @@ _BRIEF = ("task", "optimizer", "lr", "trials", "seeds", "seconds", "tuning secon
 def by_task(comparison: Comparison) -> Table:
     """Each optimizer at its best rates on each task, as medians over the seeds."""
     header = "task, role, optimizer, lr, trials, seeds, training loss, validation loss, seconds, seconds to target"
-    later = [*_ranked_columns(comparison.criterion), "embedding lr factor", "tuning seconds"]
+    later = [
+        *_ranked_columns(comparison.criterion),
+        "embedding lr factor",
+        "tuning seconds",
+        "weight decay",
+        "schedule",
+    ]
     rows: Table = [[*header.split(", "), "speed-up in seconds", "speed-up in steps", "diverged", "crashed", *later]]
     for contest in comparison.contests:
         for name, entry in contest.entries.items():
@@ -27,7 +33,8 @@ def by_task(comparison: Comparison) -> Table:
             times = [entry.median(lambda run: run.curve[-1][SECONDS]), entry.arrival(contest.target)]
             speed_ups = [contest.speed_up(entry, axis) for axis in (SECONDS, STEPS)]
             counts = entry.count("diverged"), entry.count("crashed")
-            tuning = entry.runs[0].config["optimizer"].get("embedding_lr_factor"), entry.tuning_seconds
+            own = entry.runs[0].config["optimizer"]
+            tuning = own.get("embedding_lr_factor"), entry.tuning_seconds, own.get("weight_decay"), own.get("schedule")
             rows.append([*setting, *losses, *times, *speed_ups, *counts, *_ranked_values(entry), *tuning])
     return rows
 

@@ -4,7 +4,7 @@ import os
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,7 @@ def load_npz(path: str | os.PathLike[str], x: str = "x", y: str = "y") -> TableD
     """The arrays named `x` and `y`, unscaled. Integer targets are class numbers, and real ones are regressed on."""
     path = existing_file(path, "Set the data's path to an .npz file.")
     with naming(path):
-        inputs, targets = _arrays_in(path, (x, y))
+        inputs, targets = arrays_in(path, (x, y), "Set the data's x and y to two of")
         if not inputs.ndim or inputs.shape[:1] != targets.shape[:1] or not inputs.size:
             raise ValueError(f"{x!r} has shape {inputs.shape} and {y!r} {targets.shape}. Both need a row per example.")
         if targets.dtype.kind == "f":
@@ -66,7 +66,8 @@ def text_lines(path: Path, encoding: str | None, limit: int | None = None) -> Ge
         raise ValueError("It is empty.")
 
 
-def _arrays_in(path: Path, names: tuple[str, str]) -> list[np.ndarray]:
+def arrays_in(path: Path, names: Sequence[str], cure: str = "It has only") -> list[np.ndarray]:
+    """Those of an .npz file, as finite float32 or as int64. `cure` leads the list of its arrays, if one is missing."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
@@ -74,10 +75,10 @@ def _arrays_in(path: Path, names: tuple[str, str]) -> list[np.ndarray]:
             raise ValueError(f"It unpacks to {size:,} bytes, and the limit is {MAX_ARRAY_BYTES:,}. Use a Dataset.")
         with np.load(path, allow_pickle=False) as arrays:
             if missing := [name for name in names if name not in arrays]:
-                raise ValueError(f"It has no array {missing[0]!r}. Set the data's x and y to two of {arrays.files}.")
+                raise ValueError(f"It has no array {missing[0]!r}. {cure} {arrays.files}.")
             return [_numbers(name, np.asarray(arrays[name])) for name in names]
     except (zipfile.BadZipFile, zlib.error, EOFError, MemoryError) as error:
-        raise ValueError(f"It is not a whole .npz file ({error}). Write it with numpy.savez(path, x=x, y=y).") from None
+        raise ValueError(f"It is not a whole .npz file ({error}). Write it with numpy.savez.") from None
 
 
 def _numbers(name: str, values: np.ndarray) -> np.ndarray:

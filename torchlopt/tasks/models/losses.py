@@ -28,6 +28,11 @@ def contrastive_loss(logits: Tensor, _: None) -> Tensor:
     return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
 
 
+def mean_of_terms(terms: Tensor, _: None) -> Tensor:
+    """For a model that gives the terms of its own loss, which is no likelihood."""
+    return terms.mean()
+
+
 # For optimizers that must be told the loss: its name and its reduction.
 DECLARATIONS: dict[Any, dict[str, Any]] = {
     cross_entropy: {"loss": "cross_entropy"},
@@ -35,5 +40,6 @@ DECLARATIONS: dict[Any, dict[str, Any]] = {
     reconstruction_loss: {"loss": "binary_cross_entropy", "reduction": "batchmean"},
     F.binary_cross_entropy_with_logits: {"loss": "binary_cross_entropy"},
     contrastive_loss: {"loss": "contrastive"},
+    mean_of_terms: {"loss": "empirical", "estimation_mode": "fisher_empirical"},
     F.mse_loss: {"loss": "mse"},
 }

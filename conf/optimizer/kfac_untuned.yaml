@@ -1,0 +1,6 @@
+# K-FAC with its defaults: a sweep tunes nothing.
+defaults:
+  - kfac
+  - _self_
+
+tune: false
