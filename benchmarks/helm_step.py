@@ -13,9 +13,10 @@ from typing import Any
 
 import footprint
 import torch
-from kfac_transformers import language_model
 
 import torchlopt
+from torchlopt._random import stream
+from torchlopt.experiments import real
 from torchlopt.experiments.muon import Muon
 from torchlopt.learned.helm.records import Signals
 
@@ -35,8 +36,8 @@ STEPS_IN_TURN, TURNS, EARLY_TURNS = 8, 15, 4
 
 def step_seconds(rows: int) -> dict[str, float]:
     """Medians of this thread's CPU time. The optimizers take turns, on batches of `rows` x 64 tokens."""
-    start, batches, _ = language_model()
-    tokens = torch.cat([batch["input_ids"] for batch in batches]).split(rows)
+    task = real.language_model(real.python_source(), batch_size=rows, documents=50)
+    start, tokens = task.make_module(stream(0)), [task.datasets.train(stream(n))["input_ids"] for n in range(100)]
     models = {name: copy.deepcopy(start) for name in OPTIMIZERS}
     optimizers = {name: OPTIMIZERS[name](model) for name, model in models.items()}
     feeds = {name: itertools.cycle(tokens) for name in OPTIMIZERS}

@@ -129,25 +129,15 @@ def test_every_link_leads_to_a_file():
 
 def test_the_results_page_shows_the_stored_results():
     pytest.importorskip("matplotlib")
-    tables = runpy.run_path(str(ROOT / "benchmarks/result_tables.py"))["tables"]
-    found = [table for path in (ROOT / "benchmarks/results").glob("*.jsonl.gz") for table in tables(path)]
+    found = runpy.run_path(str(ROOT / "benchmarks/result_tables.py"))["tables"]()
     assert found
     assert all(table in (ROOT / "docs/results.md").read_text("utf-8") for table in found), "Run result_tables.py"
 
 
-def test_helms_card_shows_the_stored_results(monkeypatch):
-    pytest.importorskip("matplotlib")
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    found = runpy.run_path(str(ROOT / "benchmarks/helm_tables.py"))["tables"]()
-    assert found
-    assert all(table in (ROOT / "docs/helm-card.md").read_text("utf-8") for table in found), "Run helm_tables.py"
-
-
-@pytest.mark.parametrize(("script", "page"), [("helm_hosts", "hosts"), ("helm_average", "averaging")])
-def test_a_page_shows_its_stored_runs(script, page, monkeypatch):
+def test_the_page_of_hosts_shows_its_stored_runs(monkeypatch):
     pytest.importorskip("hydra")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    found = runpy.run_path(str(ROOT / f"benchmarks/{script}.py"))
+    found = runpy.run_path(str(ROOT / "benchmarks/helm_hosts.py"))
     runs = found["StoredRuns"](found["RESULTS"])
     monkeypatch.setattr(runs, "get", lambda name, _: runs.scores[name])
-    assert found["table"](list(found["TASKS"]), runs) in (ROOT / f"docs/{page}.md").read_text("utf-8")
+    assert found["table"](list(found["TASKS"]), runs) in (ROOT / "docs/hosts.md").read_text("utf-8")

@@ -19,11 +19,11 @@ benchmark:
   metrics: [accuracy]
   valid_batches: 48
   valid_points: 10
-  adam_lr: 0.004
+  adam_lr: 0.002
   weight_decay: 0.1
   decay_vectors: false
   schedule: linear
   warmup_steps: 80
-  muon_lr: 0.008
+  muon_lr: 0.004
   beta2: 0.99
   clip: 1.0

@@ -18,8 +18,8 @@ benchmark:
   metrics: [accuracy]
   valid_batches: 32
   valid_points: 6
-  adam_lr: 2.0e-4
-  weight_decay: 1.0
+  adam_lr: 5.0e-5
+  weight_decay: 3.0
   decay_vectors: false
   schedule: linear
   warmup_steps: 18

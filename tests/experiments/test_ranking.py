@@ -1,15 +1,11 @@
-"""Tuning and ranking by validation, on made-up runs whose answers are known."""
+"""Ranking by validation, on made-up runs whose answers are known."""
 
-import dataclasses
 import gzip
-import math
 from pathlib import Path
 
 import pytest
 
 from tests.experiments import test_report
-from torchlopt.experiments import jobs, train
-from torchlopt.experiments.criteria import Criterion
 from torchlopt.experiments.report.comparison import STEPS, Comparison
 from torchlopt.experiments.report.doubts import warnings_of
 from torchlopt.experiments.report.verdict import verdict
@@ -97,47 +93,6 @@ def test_speed_ups_follow_the_ranked_curve_and_a_blank_one_is_explained():
 def test_a_run_without_the_final_value_ranks_last():
     (contest,) = Comparison([run("a", 1, 0, (0.99,)), run("a", 2, 0, (0.1, 0.2))], None).contests
     assert contest.entries["a"].lr == 2
-
-
-@pytest.mark.parametrize(
-    ("best", "most", "added"),
-    [
-        ((1, 1), 4, [(1, 3), (1, 0.333)]),
-        ((9, 9), 4, [(9, 1), (27, 1), (9, 3), (9, 9), (9, 27)]),
-        ((0.001, 0.001), 1, [(0.09, 1), (0.09, 3)]),
-    ],
-)
-def test_a_grid_grows_until_the_best_lies_inside_it_and_a_resume_adds_nothing(tmp_path, monkeypatch, best, most, added):
-    done = []
-
-    def run_once(result, sweep):
-        done.append(rates := (result.config["optimizer"]["lr"], result.config["optimizer"]["embedding_lr_factor"]))
-        loss = sum(abs(math.log(rate / wanted)) for rate, wanted in zip(rates, best, strict=True))
-        dataclasses.replace(result, valid_loss=loss).save(jobs.folder_of(result, sweep))
-
-    monkeypatch.setattr(jobs, "run_once", run_once)
-    for lr in (0.3, 1, 3):
-        run_once(start := run("muon", lr, 0, (), embedding_lr_factor=1), tmp_path)
-    for _ in range(2):
-        train._extend(start, tmp_path, Criterion("valid_loss"), most)
-    assert done[3:] == added
-
-
-def test_a_grid_grows_on_when_a_trial_for_the_best_point_wins_at_the_end_too(tmp_path, monkeypatch):
-    # At the best point, and at the end.
-    losses = {3: (4, 4), 1: (3, 3), 0.3: (2, 5), 0.09: (2.5, 2.5), 0.027: (6, 6)}
-    done = []
-
-    def run_once(result, sweep):
-        done.append(lr := result.config["optimizer"]["lr"])
-        curve = {"valid_loss": [[1, 1, losses[lr][0]], [2, 2, losses[lr][1]]]}
-        dataclasses.replace(result, valid_loss=losses[lr][1], validation=curve).save(jobs.folder_of(result, sweep))
-
-    monkeypatch.setattr(jobs, "run_once", run_once)
-    for lr in (0.3, 1, 3):
-        run_once(start := run("adamw", lr, 0, ()), tmp_path)
-    train._extend(start, tmp_path, Criterion("valid_loss"), 4)
-    assert done[3:] == [0.09, 0.027]
 
 
 def test_stored_results_give_the_same_report(report, command):

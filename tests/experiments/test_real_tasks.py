@@ -1,4 +1,4 @@
-"""The real tier and the GPU tier, at toy size."""
+"""The whole runs and the GPU benchmarks, at toy size."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from tests.experiments.test_processes import wait_until
 from tests.experiments.test_train import losses
+from tests.experiments.test_whole_runs import shared
 from tests.helpers import ROOT
 from torchlopt.experiments import real
 from torchlopt.experiments.results import Result
@@ -37,18 +38,61 @@ def own_files(command):
         Path("pictures", kind, "._0.png").write_text("left by macOS")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("task", presets()["real"]["task"].split(","))
-def test_each_task_of_the_real_tier_steps(command, task):
+def stepped(command, line):
     try:
-        command(f"train task={task} optimizer=adamw task.batch_size=8 steps=2 valid_batches=1 valid_points=1 out=run")
+        command(f"train {line} optimizer=adamw task.batch_size=8 steps=2 valid_batches=1 valid_points=1 out=run")
     except SystemExit as stop:
         if not any(cause in str(stop) for cause in ("cannot be loaded", "apt-get install")):
             raise
         pytest.skip(str(stop))
-    result = Result.load(Path("run/result.json"))
-    assert (result.status, result.config["shuffle"]) == ("finished", True)
-    assert result.config["optimizer"]["lr"] == OmegaConf.load(ROOT / f"conf/task/{task}.yaml").benchmark.adam_lr
+    return Result.load(Path("run/result.json"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", presets()["real"]["task"].split(","))
+def test_each_whole_run_steps_and_gives_its_own_metric(command, task):
+    config = OmegaConf.load(ROOT / f"conf/task/{task}.yaml")
+    path = OmegaConf.select(config, "data.path")
+    result = stepped(command, f"task={task}" + (f" task.data.path={shared(Path(path).name)}" if path else ""))
+    assert (result.status, result.config["optimizer"]["lr"]) == ("finished", config.benchmark.adam_lr)
+    assert list(result.validation) == ["valid_loss", *config.benchmark.metrics]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "data", "others"),
+    [
+        ("word_vectors", "python_docstrings", "vocabulary: 300"),
+        ("knowledge_graph", "wordnet", ""),
+        ("two_towers", "wordnet", "vocabulary: 300"),
+        ("encoder_decoder", "wordnet", "model: google-t5/t5-small"),
+        ("language_model", "python_docstrings", "architecture: mixtral, width: 16, vocabulary: 300"),
+    ],
+)
+def test_a_task_that_only_stored_configs_name_steps(command, target, data, others):
+    Path("mine/task").mkdir(parents=True)
+    text = (
+        f"{{_target_: {real.__name__}.{target}, data: {{_target_: {real.__name__}.{data}}}, batch_size: 4, {others}}}"
+    )
+    Path("mine/task/stored.yaml").write_text(text)
+    assert stepped(command, "task=stored --config-dir mine").status == "finished"
+
+
+def test_a_third_of_the_whole_runs_are_held_out_with_data_and_models_of_their_own():
+    def sources(config):
+        loader = config.get("data", config)
+        while "data" in loader:
+            loader = loader.data
+        return {loader._target_, config.get("model") or config.get("architecture") or config._target_}
+
+    configs = {path.stem: OmegaConf.load(path) for path in (ROOT / "conf/task").glob("*.yaml")}
+    held_out, others = (presets()[f"real_{role}"]["task"].split(",") for role in ("held_out", "validation"))
+    assert 2 * len(held_out) == len(others)
+    own = set().union(*(sources(configs[name]) for name in held_out))
+    assert not any(own & sources(configs[name]) for name in others)
+    assert not any(
+        name in presets()[preset]["optimizer"] for name in ("helm", "kfac") for preset in ("real", "real_held_out")
+    )
 
 
 def test_wordnet_has_its_published_counts():

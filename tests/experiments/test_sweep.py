@@ -170,7 +170,7 @@ def test_one_command_compares_helm_ones_own_weights_kfac_and_adamw_by_accuracy(t
     ("change", "message"),
     [
         ("rank_by=max:my_metric.broken", "my_metric.broken raised KeyError"),
-        ("task=docstring_encoder task.model=./absent", "The model ./absent cannot be loaded"),
+        ("task=pythia_finetune task.model=./absent", "The model ./absent cannot be loaded"),
     ],
 )
 def test_a_fault_in_every_run_is_said_once_and_the_finished_runs_stay(tmp_path, command, capfd, change, message):

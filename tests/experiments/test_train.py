@@ -14,7 +14,7 @@ from torch import nn
 from tests.helpers import ROOT, assert_same, randn, seeded
 from tests.kfac.forms import built
 from torchlopt.experiments.muon import Muon
-from torchlopt.experiments.optimizers import build_schedule
+from torchlopt.experiments.optimizers import build_optimizer, build_schedule
 from torchlopt.experiments.results import Result
 from torchlopt.experiments.sweep import suite
 
@@ -191,6 +191,47 @@ def test_muon_gives_embeddings_and_the_head_their_own_rate_and_each_expert_its_o
 
     assert steps(True, 4)[0] == pytest.approx([-0.4, -0.4, -0.1])
     assert_same(steps(True, 4)[1], steps(False, 1)[1])
+
+
+def test_muon_leaves_the_first_convolution_to_adamw_also_after_loading_a_state_in_which_it_had_it():
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), nn.Conv2d(2, 2, 2), nn.Linear(2, 1), nn.Linear(1, 2))
+    for param in model.parameters():
+        param.data.zero_()
+        param.grad = randn(*param.shape).float()
+    saved = (optimizer := Muon(model, 0.1, embedding_lr_factor=2)).state_dict()
+    optimizer.load_state_dict(saved | {"state": {0: {"momentum_buffer": torch.ones(2, 1, 2, 2)}}})
+    optimizer.step()
+    is_adamws = [torch.allclose(layer.weight, -0.2 * layer.weight.grad.sign()) for layer in model]
+    assert is_adamws == [True, False, True, True]
+
+
+@pytest.mark.parametrize("name", ["torch.optim.AdamW", "torchlopt.experiments.muon.Muon"])
+@pytest.mark.parametrize("decay_vectors", [False, True])
+def test_weight_decay_can_spare_vectors(name, decay_vectors):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    for param in model.parameters():
+        param.data.fill_(1)
+        param.grad = torch.zeros_like(param)
+    config = OmegaConf.create({"_target_": name, "lr": 0.5, "weight_decay": 1.0, "decay_vectors": decay_vectors})
+    build_optimizer(config, None, model).step()
+    assert [param.mean().item() for param in model.parameters()] == [0.5, 0.5 if decay_vectors else 1] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [
+        ("linear", lambda optimizer: torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 38)),
+        ("cosine_to_tenth", lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 38, 0.1)),
+        ("constant_with_warmup", lambda optimizer: torch.optim.lr_scheduler.ConstantLR(optimizer, 1)),
+    ],
+)
+def test_a_schedule_is_torchs_after_its_warm_up(name, theirs):
+    scheduler, wanted = theirs(optimizer := torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)), [0.5, 1]
+    for _ in range(38):
+        wanted += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    assert list(map(build_schedule(OmegaConf.create({"schedule": name}), 40), range(40))) == pytest.approx(wanted)
 
 
 def test_what_helm_chose_is_logged(command, scalars):

@@ -67,6 +67,21 @@ def test_accuracy_counts_each_validation_row_once():
     assert scores == pytest.approx({"valid_loss": loss, "accuracy": 5 / 7, "perplexity": math.exp(loss)})
 
 
+def test_rmse_counts_each_validation_row_once():
+    x, y = randn(7, 2).float(), torch.zeros(7, 2)
+    task = tasks.ModuleTask(nn.Linear(2, 2), nn.functional.l1_loss, (x, y), 3, valid_data=(x, y))
+    (model := nn.Linear(2, 2, False)).weight.data.copy_(torch.eye(2))
+    wanted = {"valid_loss": x.abs().mean().item(), "rmse": x.square().mean().sqrt().item()}
+    assert Validator(task, model, 9, ["rmse"], distinct=True).scores() == pytest.approx(wanted)
+
+
+def test_clipping_bounds_the_norm_of_a_step():
+    task = tasks.ModuleTask(nn.Linear(2, 2), nn.functional.mse_loss, (randn(7, 2).float(), torch.full((7, 2), 99.0)))
+    before = nn.utils.parameters_to_vector((model := task.make_module(seeded())).parameters())
+    Training(task, model, torch.optim.SGD(model.parameters(), 1.0), None, 0, clip=0.5).advance(1)
+    assert (nn.utils.parameters_to_vector(model.parameters()) - before).norm().item() == pytest.approx(0.5)
+
+
 def test_a_decoders_accuracy_is_of_the_next_token():
     from tests.meta.test_real_models import gpt2
 
@@ -107,6 +122,9 @@ def test_a_metric_that_fails_later_costs_no_run_and_warns_once(command, metrics,
         ("metrics=[f1]", "There is no metric 'f1'.*max:module.name"),
         ("rank_by=best_train_loss", "cannot be ranked by 'best_train_loss'"),
         ("task=diabetes_mlp rank_by=accuracy", "Accuracy needs classes"),
+        ("rank_by=rmse", "rmse needs a real target"),
+        ("clip=0", "clip"),
+        ("optimizer=adamw optimizer.tune=[eps]", "cannot tune 'eps'"),
         ("autocast=float16", "autocast must be null or bfloat16"),
         ("parallel=zero", "parallel must be one of"),
         ("accumulate=0", "accumulate"),
@@ -123,8 +141,8 @@ def test_a_missing_extra_is_named(command, monkeypatch):
         monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(SystemExit, match=r"needs prodigyopt.*pip install \"\.\[baselines\]\""):
         command("train optimizer=prodigy out=run")
-    with pytest.raises(SystemExit, match=r"needs transformers.*\[models\]"):
-        command("train task=docstring_encoder out=run")
+    with pytest.raises(SystemExit, match=r"needs tokenizers.*\[models\]"):
+        command("train task=gpt2_code out=run")
 
 
 @pytest.mark.parametrize("data", [(torch.arange(10),) * 2, [(torch.tensor(row),) * 2 for row in range(10)]])

@@ -13,6 +13,8 @@ EPISODES = {
     "length_known_at": 0,
 }
 FACTOR = {"step_factor": "global", "step_factor_range": [0.5, 2]}
+MUON = {"_target_": "torchlopt.experiments.muon.Muon"}
+LATER = {"betas": [0.9, 0.999], "decay_vectors": True, "tune": ["lr", "schedule"]}
 LEARNED = {"_target_": "torchlopt.LearnedOptimizer"}
 
 
@@ -21,6 +23,8 @@ LEARNED = {"_target_": "torchlopt.LearnedOptimizer"}
     [
         ("episodes", {}, EPISODES | {"step_factor_range": [1, 2]}, EPISODES | FACTOR, "step_factor was None"),
         ("episodes", FACTOR, EPISODES | FACTOR, EPISODES | {"step_factor": "global"}, "step_factor_range was"),
+        ("optimizer", MUON, MUON | LATER, MUON | LATER | {"decay_vectors": False}, "decay_vectors was absent"),
+        ("run", {}, {"clip": None}, {"clip": 1.0}, "clip was absent"),
         ("task", {"encoding": None}, {"encoding": "cp1252"}, {"encoding": None, "path": "b"}, "path was absent"),
         ("task", {"encoding": "cp1250"}, {"encoding": "cp1250"}, {"encoding": "cp1252"}, "encoding was cp1250"),
         (

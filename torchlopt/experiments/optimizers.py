@@ -49,7 +49,8 @@ def build_optimizer(config: DictConfig, task: ModuleTask, module: nn.Module) -> 
             raise ValueError(f"{config._target_} must be told the task's loss. Add +optimizer.loss=mse, or the like.")
     is_helm = isinstance(make.func, type) and issubclass(make.func, Helm)
     if names[:1] == ["model"] or is_helm:
-        return make(module, **declared, **{key: config[key] for key in config.keys() & {"decay_vectors"}})
+        own = {"decay_vectors": config.decay_vectors} if "decay_vectors" in config else {}
+        return make(module, **declared, **own)
     trainable = [param for param in module.parameters() if param.requires_grad]
     return make(trainable if config.get("decay_vectors", True) else _with_vectors_apart(trainable), **declared)
 

@@ -1,7 +1,7 @@
 """Kipf and Welling's graph convolutional network (2017), which labels the papers of a citation graph."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -95,4 +95,5 @@ def graph_network(data: Graph, width: int = 16, dropout: float = 0.5, batch_size
 def first_layer_adam(model: nn.Module, lr: float, weight_decay: float) -> torch.optim.Adam:
     """The paper's optimizer: Adam, with an L2 penalty on the first layer alone."""
     first, *others = model.parameters()
-    return torch.optim.Adam([{"params": [first], "weight_decay": weight_decay}, {"params": others}], lr)
+    groups: list[dict[str, Any]] = [{"params": [first], "weight_decay": weight_decay}, {"params": others}]
+    return torch.optim.Adam(groups, lr)

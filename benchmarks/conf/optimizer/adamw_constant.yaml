@@ -1,6 +1,0 @@
-# AdamW for a run of unknown length.
-defaults:
-  - adamw
-  - _self_
-
-schedule: constant

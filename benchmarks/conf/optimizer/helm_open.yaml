@@ -1,6 +1,0 @@
-# Helm, stopped with no warning.
-defaults:
-  - helm
-  - _self_
-
-num_steps: null
