@@ -80,10 +80,10 @@ def train(model, optimizer, batches, **keywords):
 
 def fitted_product(batches):
     model, blocks = make_model(), {"dense": kfac.EKFAC}
-    curvature = kfac.fit_curvature(
-        model, [(X[rows], Y[rows]) for rows in batches], "mse", "ggn_exact", layer_tag_to_block_cls=blocks
-    )
-    return list(curvature.multiply(dict(model.named_parameters()), 0.1, -1).values())
+    batches, vector = [(X[rows], Y[rows]) for rows in batches], dict(model.named_parameters())
+    curvature = kfac.fit_curvature(model, batches, "mse", "ggn_exact", layer_tag_to_block_cls=blocks)
+    exact = kfac.exact_curvature(model, batches, "mse").solve(vector, 0.1, curvature, tolerance=1e-13)
+    return [*curvature.multiply(vector, 0.1, -1).values(), *exact.values()]
 
 
 def plain_result(name, dtype=torch.float64, steps=range(STEPS)):

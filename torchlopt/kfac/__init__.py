@@ -12,6 +12,7 @@ from torchlopt.kfac.capture.tags import (
     register_softmax_cross_entropy_loss,
     register_squared_error_loss,
 )
+from torchlopt.kfac.fitted.exact import ExactCurvature, exact_curvature
 from torchlopt.kfac.fitted.fit import fit_curvature
 from torchlopt.kfac.fitted.matrix import FittedCurvature
 from torchlopt.kfac.functional import Optimizer
@@ -21,6 +22,7 @@ from torchlopt.kfac.preconditioner import Preconditioner
 __all__ = [
     "EKFAC",
     "Diagonal",
+    "ExactCurvature",
     "FittedCurvature",
     "Full",
     "Kronecker",
@@ -28,6 +30,7 @@ __all__ = [
     "Loss",
     "Optimizer",
     "Preconditioner",
+    "exact_curvature",
     "fit_curvature",
     "register_conv",
     "register_dense",

@@ -1,19 +1,15 @@
 """`fit_curvature`: the curvature of a model's loss on a data set."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.parallel import DistributedDataParallel
 
-from torchlopt import _internals
 from torchlopt._distributed import Ranks, check_group, ranks_of
 from torchlopt._precision import no_autocast, working_dtype
 from torchlopt._random import stream
-from torchlopt._tree import tree_leaves, tree_map
 from torchlopt.kfac.blocks import EKFAC
 from torchlopt.kfac.blocks.base import BlockState, add_into
 from torchlopt.kfac.capture.graph import forget
@@ -22,6 +18,7 @@ from torchlopt.kfac.curvature.estimator import CurvatureEstimator
 from torchlopt.kfac.curvature.model import ModelCurvature
 from torchlopt.kfac.curvature.sums import Sums
 from torchlopt.kfac.fitted.matrix import FittedCurvature
+from torchlopt.kfac.fitted.passes import NO_BATCHES, Batch, evaluating, parts_of, unwrapped
 from torchlopt.kfac.losses.criteria import Objective
 from torchlopt.kfac.losses.probes import Terms, is_exact
 from torchlopt.kfac.settings import Settings
@@ -56,22 +53,16 @@ def fit_curvature(
         **settings: `layer_tag_to_block_cls`, `max_factor_size`, `patterns_to_skip`, `robust_curvature` and `seed`, as
             for `kfac.Optimizer`. `kfac.EKFAC` blocks go through the batches twice.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"fit_curvature needs the model itself, and got a {type(model).__name__}.")
+    model = unwrapped(model, "fit_curvature")
     if unknown := sorted(settings.keys() - set(_SETTINGS)):
         raise TypeError(f"fit_curvature got the unknown argument {unknown[0]!r}. See help(kfac.fit_curvature).")
     check_group(multi_device, process_group)
-    model, ranks = (
-        model.module if isinstance(model, DistributedDataParallel) else model,
-        ranks_of(multi_device, process_group),
-    )
     chosen = Settings(estimation_mode=estimation_mode, **settings)
     objective = Objective(loss, reduction, class_dim, output_fn, None, estimation_mode == "fisher_empirical")
-    fit = _Fit(model, objective, chosen, ranks)
+    fit = _Fit(model, objective, chosen, ranks_of(multi_device, process_group))
     if fit.has_ekfac and isinstance(batches, Iterator):
         batches = list(batches)
-    # An optimizer on this model must not take these passes for its own.
-    with torch.inference_mode(False), _evaluating(model), _internals.probing():
+    with evaluating(model):
         states = fit.factors(batches)
         if fit.has_ekfac:
             fit.correct_eigenvalues(states, batches)
@@ -80,8 +71,7 @@ def fit_curvature(
 
 class _Fit:
     def __init__(self, model: nn.Module, objective: Objective, settings: Settings, ranks: Ranks) -> None:
-        if not (params := [param for param in model.parameters() if param.requires_grad]):
-            raise ValueError("No parameter of the model requires a gradient, so there is no curvature to fit.")
+        params = [param for param in model.parameters() if param.requires_grad]
         self._model, self._objective, self._settings, self._ranks = model, objective, settings, ranks
         self.curvature = ModelCurvature(model, members_of([{"params": params}]), settings)
         self._device = params[0].device
@@ -99,7 +89,7 @@ class _Fit:
         likes = {key: param.new_zeros((), dtype=working_dtype(param)) for key, param in params.items()}
         total.join_ranks(self._ranks, curvature.blocks, likes)
         if not total.weight:
-            raise ValueError("batches is empty, or an iterator that was used up, so there is no curvature to fit.")
+            raise ValueError(NO_BATCHES)
         if not total.are_finite():
             raise ValueError("The curvature is not finite. Check the batches and the model for NaN and infinities.")
         self._divisor = 1.0 if self._objective.adds_up else total.weight
@@ -119,49 +109,24 @@ class _Fit:
         self.curvature.fold_scales(states, scales, 1.0, robust=False)
 
     def _measured(self, batches: Iterable[Any]) -> Iterator[Sums]:
-        parts = (part for batch in batches for part in self._parts(batch))
+        parts = (part for batch in batches for part in parts_of(batch, self._device, self._goes_one_by_one))
         return filter(lambda sums: sums.weight, map(self._measure, enumerate(parts)))
 
-    def _parts(self, batch: Any) -> Iterator[tuple[Any, Any, int]]:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise ValueError(f"Each of the batches must be a pair (x, y), got a {type(batch).__name__}.")
-        x, y = dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0], batch[1]
-        size = next((len(leaf) for leaf in tree_leaves((x, y)) if isinstance(leaf, Tensor) and leaf.ndim), 1)
-        for rows in (slice(row, row + 1) for row in range(size)) if self._goes_one_by_one else [slice(size)][:size]:
-
-            def part(leaf: Any, rows: slice = rows) -> Any:
-                if not isinstance(leaf, Tensor):
-                    return leaf
-                return (leaf[rows] if leaf.shape[:1] == (size,) else leaf).to(self._device)
-
-            yield tree_map(part, x), tree_map(part, y), rows.stop - (rows.start or 0)
-
     @torch.enable_grad()
-    def _measure(self, numbered: tuple[int, tuple[Any, Any, int]]) -> Sums:
-        (number, (x, y, size)), settings, params = numbered, self._settings, self.curvature.params
+    def _measure(self, numbered: tuple[int, Batch]) -> Sums:
+        (number, batch), settings, params = numbered, self._settings, self.curvature.params
         with LayerRecorder(self, self.curvature.tagged, self._model) as recorder:
-            output = self._model(**x) if isinstance(x, Mapping) else self._model(x)
-            found = self._objective.of_batch(output, y, recorder.loss_calls, recorder.losses, size)
+            output = batch.output_of(self._model)
+            found = self._objective.of_batch(output, batch.y, recorder.loss_calls, recorder.losses, batch.size)
         key = stream(settings.seed, self._ranks.rank, number, device=self._device)
         estimator = CurvatureEstimator(self, self.curvature.blocks, params, settings, key)
         with no_autocast(self._device):
             for z, declared in found:
                 terms = Terms.of(declared.loss, 1 / declared.divisor, get_gradient_edge(z), declared.gradient)
-                estimator.add([terms], size)
+                estimator.add([terms], batch.size)
         sums = estimator.finish()
         forget(self, estimator.edges)
         self._unseen |= estimator.unseen
         # A batch whose labels are all ignored has no terms.
         sums.weight = found[0][1].divisor if found and sums.loss_scale != 0 else 0.0
         return sums
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, is_training in modes:
-            module.training = is_training

@@ -13,6 +13,7 @@ from torchlopt.kfac.capture.layers import Slot, by_parameter
 from torchlopt.kfac.curvature.model import ModelCurvature
 from torchlopt.kfac.fitted import files
 from torchlopt.kfac.fitted.blocks import FittedBlock
+from torchlopt.kfac.fitted.vectors import check_vector
 
 
 class FittedCurvature:
@@ -49,7 +50,7 @@ class FittedCurvature:
 
     def multiply(self, vector: Mapping[str, Tensor], damping: float = 0.0, power: float = 1.0) -> dict[str, Tensor]:
         """`(F + damping * I)**power @ vector`."""
-        self._check_vector(vector)
+        check_vector(vector, self._shapes)
         check_finite("power", power)
         self._check_damping(damping, must_be_definite=power < 0)
 
@@ -96,19 +97,6 @@ class FittedCurvature:
             with no_autocast(block.like.device), full_precision_products(block.like.device):
                 found.append((block.layer, compute(block).reshape(block.layer.shape)))
         return {name: each.contiguous() for name, each in by_parameter(found, self._shapes).items()}
-
-    def _check_vector(self, vector: Mapping[str, Tensor]) -> None:
-        if not isinstance(vector, Mapping):
-            raise TypeError(f"The vector must be a dict keyed as named_parameters(), got a {type(vector).__name__}.")
-        for name, shape in self._shapes.items():
-            if name not in vector:
-                raise ValueError(f"The vector has no entry {name!r}. Give one for each parameter, with zeros for none.")
-            if (found := tuple(vector[name].shape) if isinstance(vector[name], Tensor) else vector[name]) != shape:
-                raise ValueError(f"The vector's entry {name!r} must be a tensor of shape {shape}, got {found}.")
-        if unknown := [name for name in vector if name not in self._shapes]:
-            raise ValueError(
-                f"The vector's entry {unknown[0]!r} is no parameter of this curvature. Leave frozen ones out."
-            )
 
     def _check_damping(self, damping: float, must_be_definite: bool) -> None:
         check_not_negative("damping", damping)

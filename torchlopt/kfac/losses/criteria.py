@@ -1,7 +1,7 @@
 """From the drop-in's `loss` argument and a model's output to the terms of the objective."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -94,7 +94,7 @@ class Objective:
         if callable(self.loss):
             self.loss(output)
             return []
-        if (total := _only_the_loss(output)) is not None:
+        if (total := only_the_loss(output)) is not None:
             return self._inside(total, loss_calls, batch_size)
         outputs = output if len(self.loss) > 1 else [output]
         if not isinstance(outputs, tuple | list) or len(outputs) != len(self.loss):
@@ -125,20 +125,40 @@ class Objective:
     ) -> list[tuple[Tensor, Declared]]:
         """The terms of a batch whose loss no loop computes. A function of the output fills `registered`."""
         picked = output if self.output_fn is None else self.output_fn(output)
-        if registered or callable(self.loss) or _only_the_loss(picked) is not None:
+        if registered or callable(self.loss) or only_the_loss(picked) is not None:
             found = [] if registered else self.of_output(output, False, loss_calls, batch_size)
             own = [(loss.outputs, Declared(loss, batch_size)) for loss in registered]
             return own + [(z, declare(z)) for z, declare in found]
         self.of_output(output, False)
-        outputs, targets = (picked, targets) if len(self.loss) > 1 else ([picked], [targets])
-        triples = zip(self.loss, map(_logits_in, outputs), targets, strict=True)
-        return [found for item, z, y in triples for found in self._with_target(item, z, y)]
+        return [found for item, z, y in self._paired(picked, targets) for found in self._with_target(item, z, y)]
+
+    def value_of_batch(self, output: Any, targets: Any) -> Tensor:
+        """The loss of a batch that `of_batch` has accepted."""
+        picked = output if self.output_fn is None else self.output_fn(output)
+        if (total := only_the_loss(picked)) is not None:
+            return total
+        calls = (self._as_criterion(item, z, y) for item, z, y in self._paired(picked, targets))
+        return torch.stack([criterion.forward(z, y) / share for criterion, z, y, share in calls]).sum()
+
+    def _paired(self, output: Any, targets: Any) -> Iterator[tuple[Any, Tensor, Any]]:
+        outputs, targets = (output, targets) if len(self.loss) > 1 else ([output], [targets])
+        return zip(self.loss, map(_logits_in, outputs), targets, strict=True)
 
     def _with_target(self, item: Any, z: Tensor, y: Tensor) -> list[tuple[Tensor, Declared]]:
         name, reduction = self._name_of(item), self._reduction_of(item)
         if name == "empirical" and isinstance(item, nn.Module):
             gradient = widen(torch.autograd.grad(item(point := z.detach().requires_grad_(), y), point)[0])
             return [(z, Declared(Opaque(z.detach()), _divisor(reduction, len(z), z), gradient))]
+        criterion, z, y, share = self._as_criterion(item, z, y)
+        declared = self.of_criterion(criterion, z, y)(z)
+        scaled = None if declared.gradient is None else declared.gradient / share
+        return [(z, Declared(declared.loss, declared.divisor * share, scaled))]
+
+    def _as_criterion(self, item: Any, z: Tensor, y: Tensor) -> tuple[Any, Tensor, Tensor, int]:
+        """A criterion, its two arguments, and what its result is to be divided by."""
+        name, reduction = self._name_of(item), self._reduction_of(item)
+        if name == "empirical" and isinstance(item, nn.Module):
+            return item, z, y, 1
         if name not in CRITERIA:
             raise ValueError(f"The loss {name!r} cannot be computed from a pair (x, y). Pass its criterion as loss=.")
         if name in OVER_CLASSES and isinstance(item, str):
@@ -147,9 +167,7 @@ class Objective:
             raise ValueError(f"Targets of shape {tuple(y.shape)} do not fit loss={name!r} on {describe(z)}.")
         criterion = CRITERIA[name]() if isinstance(item, str) else copy.copy(item)
         criterion.reduction = "sum" if reduction == "batchmean" else reduction
-        declared, share = self.of_criterion(criterion, z, y)(z), len(z) if reduction == "batchmean" else 1
-        scaled = None if declared.gradient is None else declared.gradient / share
-        return [(z, Declared(declared.loss, declared.divisor * share, scaled))]
+        return criterion, z, y, len(z) if reduction == "batchmean" else 1
 
     def _inside(self, total: Tensor, calls: Sequence[LossCall], batch_size: int) -> list[tuple[Tensor, Declaration]]:
         """The terms of a model that returns only its loss, from the loss functions that it called."""
@@ -225,7 +243,7 @@ class Objective:
             )
 
 
-def _only_the_loss(output: Any) -> Tensor | None:
+def only_the_loss(output: Any) -> Tensor | None:
     """The scalar that the model returned, alone or as "loss", in place of predictions."""
     if _logits_in(output) is output and isinstance(output, Mapping):
         output = output.get("loss")
