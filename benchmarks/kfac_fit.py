@@ -1,0 +1,106 @@
+"""`fit_curvature` and five inverse products, against curvlinops 3.0.1 in the same run, on one thread.
+
+    pip install --no-deps curvlinops-for-pytorch==3.0.1 einconv einops linear_operator
+    python benchmarks/kfac_fit.py [MODEL ...]
+
+Both take the empirical Fisher, which has no noise, and damp exactly, so that their values can be compared.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import curvlinops
+import torch
+from torch import Tensor, nn
+
+from torchlopt import kfac
+from torchlopt.tasks.models import networks
+
+DAMPING, PRODUCTS, BATCHES = 1e-3, 5, 8
+Batches = list[tuple[Tensor, Tensor]]
+
+
+def transformer(width: int) -> nn.Module:
+    """curvlinops takes only dense layers and convolutions, so the others are frozen."""
+    model = nn.Sequential(networks.CharTransformer(96, 64, width, 2, 4), nn.Flatten(0, 1)).requires_grad_(False)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.requires_grad_()
+    return model
+
+
+def convnet(*channels: int) -> nn.Module:
+    layers = networks.convnet((3, 32, 32), channels, 10)
+    return nn.Sequential(*(layer for layer in layers if not isinstance(layer, nn.BatchNorm2d)))
+
+
+def classes(*shape: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(shape), torch.randint(10, shape[:1])
+
+
+def tokens(rows: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(96, (rows, 64)), torch.randint(96, (rows * 64,))
+
+
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], tuple[Tensor, Tensor]]]] = {
+    "mlp": (lambda: networks.mlp([784, 512, 256, 10]), lambda: classes(512, 784)),
+    "convnet": (lambda: convnet(32, 64, 64), lambda: classes(32, 3, 32, 32)),
+    "transformer": (lambda: transformer(128), lambda: tokens(16)),
+    "small_mlp": (lambda: networks.mlp([64, 64, 64, 10]), lambda: classes(128, 64)),
+    "wide_transformer": (lambda: transformer(384), lambda: tokens(8)),
+}
+
+
+def ours(model: nn.Module, batches: Batches, vector: dict[str, Tensor], corrected: bool) -> Tensor:
+    blocks = dict.fromkeys(("dense", "conv"), kfac.EKFAC if corrected else kfac.Kronecker)
+    curvature = kfac.fit_curvature(model, batches, "cross_entropy", "fisher_empirical", layer_tag_to_block_cls=blocks)
+    for _ in range(PRODUCTS):
+        product = curvature.multiply(vector, DAMPING, power=-1)
+    return nn.utils.parameters_to_vector(product[name] for name in vector)
+
+
+def theirs(model: nn.Module, batches: Batches, vector: dict[str, Tensor], corrected: bool) -> Tensor:
+    kind = curvlinops.EKFACLinearOperator if corrected else curvlinops.KFACLinearOperator
+    options: dict[str, Any] = {"fisher_type": "empirical", "separate_weight_and_bias": False}
+    options |= {"check_deterministic": False, "num_data": sum(len(x) for x, _ in batches)}
+    options["num_per_example_loss_terms"] = len(batches[0][1]) // len(batches[0][0])
+    params = [param for param in model.parameters() if param.requires_grad]
+    curvature = kind(model, nn.CrossEntropyLoss(), params, batches, **options)
+    inverse = curvlinops.KFACInverseLinearOperator(curvature, DAMPING, use_exact_damping=True)
+    for _ in range(PRODUCTS):
+        product = inverse @ list(vector.values())
+    return nn.utils.parameters_to_vector(each.contiguous() for each in product)
+
+
+def race(name: str, corrected: bool, turns: int) -> tuple[float, float, float]:
+    """Our seconds, theirs, and the relative difference of the products."""
+    torch.manual_seed(0)
+    model, batches = MODELS[name][0]().eval(), [MODELS[name][1]() for _ in range(BATCHES)]
+    vector = {key: torch.randn_like(param) for key, param in model.named_parameters() if param.requires_grad}
+    seconds, products = {ours: list[float](), theirs: list[float]()}, {}
+    for _, fit in itertools.product(range(turns), seconds):
+        start = time.thread_time()
+        products[fit] = fit(model, batches, vector, corrected)
+        seconds[fit].append(time.thread_time() - start)
+    difference = (products[ours] - products[theirs]).norm() / products[theirs].norm()
+    return min(seconds[ours]), min(seconds[theirs]), float(difference)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--turns", type=int, default=3)
+    given, ratios = parser.parse_args(), []
+    torch.set_num_threads(1)
+    for name, corrected in itertools.product(given.models, (False, True)):
+        own, other, difference = race(name, corrected, given.turns)
+        ratios.append(other / own)
+        kind = "EKFAC" if corrected else "K-FAC"
+        print(
+            f"{name}, {kind}: {own:.3f} s against {other:.3f} s, {ratios[-1]:.2f} times; values differ by {difference:.0e}"
+        )
+    print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}")
