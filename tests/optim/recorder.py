@@ -62,17 +62,18 @@ def capture(work, device):
 
 
 class Ledger(TorchDispatchMode):
-    """Counts the operations that compute, the dtypes that they give, and the most bytes that they held at once."""
+    """Counts the operations that compute, their dtypes, the most bytes that they held, and copies from the host."""
 
     def __init__(self):
         super().__init__()
-        self.operations, self.dtypes, self.peak_bytes = 0, set(), 0
+        self.operations, self.dtypes, self.peak_bytes, self.uploads = 0, set(), 0, 0
         self._held = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         if not func.is_view and tensors_in((args, result)):
             self.operations += "empty" not in func.__name__
+            self.uploads += "copy" in func.__name__ and len({each.is_cpu for each in tensors_in((args, result))}) > 1
             given = {tensor.untyped_storage()._cdata for tensor in tensors_in((args, kwargs))}
             for tensor in tensors_in(result):
                 self.dtypes.add((tensor.device.type, tensor.dtype))

@@ -94,6 +94,16 @@ def test_a_step_reads_no_value_and_puts_no_float64_on_the_device(name, k):
     assert ("meta", torch.float64) not in ledger.dtypes
 
 
+@every_optimizer
+@alone_and_wrapped
+def test_a_second_step_copies_nothing_from_the_host(name, k):
+    loop = Loop(BUILDERS[name], k, "meta")
+    loop.run()
+    with Ledger() as ledger:
+        loop.run()
+    assert ledger.uploads == 0
+
+
 def test_a_skip_rule_and_a_scaler_make_a_device_wait_only_where_a_window_may_end():
     loop = Loop(BUILDERS["built_in"], K, "meta", should_skip_update_fn=accumulate.skip_not_finite)
     loop.optimizer.grad_scale, loop.optimizer.found_inf = torch.ones(2, device="meta")

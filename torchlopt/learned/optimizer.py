@@ -246,13 +246,11 @@ class LearnedOptimizer(TransformOptimizer):
         self._consolidate()
         if (step := self._transform.bind_kernel(plan, grads)) is not None:
             return step
-        transform: Transform = self._transform
+        update = self._transform.update_on(plan.device)
         if (settings := plan.rule_settings) is not None:
             rows = {key: settings.table[row] for key, row in zip(plan.members, settings.rows, strict=True)}
-            transform = Transform(
-                transform.init, functools.partial(transform.update, settings=rows), name=transform.name
-            )
-        return TransformStep(transform, plan, self._verdict)
+            update = functools.partial(update, settings=rows)
+        return TransformStep(Transform(self._transform.init, update, name=self._transform.name), plan, self._verdict)
 
     def _verdict(self, grads: list[Tensor], loss: Tensor | None) -> Tensor | bool:
         check_needs(self._rule, loss=loss)
@@ -328,6 +326,7 @@ class _DropIn(Transform):
     """A rule's transform, which takes shards too, and the way to its kernels."""
 
     bind_kernel: Callable[[Plan, list[Tensor]], KernelStep | None] = staticmethod(lambda plan, grads: None)
+    update_on: Callable[[torch.device], Callable[..., Any]]
 
 
 @picklable
@@ -335,9 +334,16 @@ def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
     transform = rule.opt_fn(theta)
     init, update = (functools.partial(function, rule, transform) for function in (sharding.init, sharding.update))
     drop_in = _DropIn(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}")
+    drop_in.update_on = functools.partial(_update_on, rule, theta)
     if isinstance(rule, TensorwiseRule) and rule._has_kernels:
         drop_in.bind_kernel = functools.partial(sharding.bind_kernel, rule, theta, guard, fused)
     return drop_in
+
+
+def _update_on(rule: Rule, theta: Theta, device: torch.device) -> Callable[..., Any]:
+    """With the weights already there. A copy in each step would make a GPU wait, and no CUDA graph can hold one."""
+    placed = {name: _cuda_graph.to_device(value, device) for name, value in theta.items()}
+    return functools.partial(sharding.update, rule, rule.opt_fn(placed))
 
 
 def _fingerprint(theta: Theta) -> str:

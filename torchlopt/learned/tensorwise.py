@@ -161,7 +161,8 @@ class TensorwiseRule(DeclaredRule):
                 )
         if present := [index for index, param in enumerate(params) if param.numel()]:
             like = _widest(params)
-            loss = torch.as_tensor(loss if self.needs_loss else 0.0, dtype=like.dtype, device=like.device).reshape(())
+            form: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
+            loss = torch.as_tensor(loss, **form).reshape(()) if self.needs_loss else torch.zeros((), **form)
             rows = [None] * len(params) if settings is None else spec.flatten_up_to(settings)
             leaves = [
                 Leaf(updates[i], params[i], _like(tensors[i], params[i], self._packed_keys), rows[i]) for i in present
