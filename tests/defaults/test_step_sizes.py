@@ -186,3 +186,16 @@ def test_a_convnet_that_has_learned_its_rows_by_heart_stops_growing():
         task.loss_fn(model(x), y).backward()
         optimizer.step()
     assert max(param.detach().square().mean().sqrt() for param in model.parameters()) < 15
+
+
+@pytest.mark.parametrize("rank", [2, 8])
+def test_an_adapter_that_starts_at_zero_steps_no_farther_under_kfac_than_a_whole_layer_would(rank):
+    def adapted():
+        up = nn.Linear(rank, 256, bias=False)
+        nn.init.zeros_(up.weight)
+        return nn.Sequential(nn.Linear(256, rank, bias=False), up)
+
+    model = built(adapted)
+    train(model, torchlopt.KFAC(model, loss="mse"), noise(64, 256), 100 * noise(64, 256, seed=1), 1)
+    # A twentieth of torch's start for 256 inputs.
+    assert model[1].weight.square().mean().sqrt().item() == pytest.approx(0.05 * (3 * 256) ** -0.5, rel=1e-3)

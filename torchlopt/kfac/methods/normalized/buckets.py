@@ -20,6 +20,9 @@ from torchlopt.optim.state import Entries
 # Weights that start at zero count as having the size of torch's usual start. These stand in for it in a table and in
 # a vector, whose size counts as no more than that. A step at the default rate is never bound to less than 1e-4.
 SMALLEST_TABLE, VECTOR_SIZE, LEAST_SIZE = 0.1, 0.1, 2e-3
+# That start goes by the longer side: by its few inputs, an adapter would take steps that ruin the model. Outputs
+# count up to these many, which spares the head over a vocabulary.
+MOST_OUTPUTS = 1024
 # Weights that have grown under a high gain count as at least this share of their new size. Growth by noise must not
 # count, since it would feed on itself.
 GROWN_SHARE, _TRAVELLING_GAIN = 0.2, 1.0
@@ -223,8 +226,9 @@ class Bucket:
             return size.clamp_min(SMALLEST_TABLE)
         if layer.tag == "scale_and_shift" or (layer.tag == "generic" and weights.ndim < 2):
             return torch.where(size > 0, size.clamp(LEAST_SIZE, VECTOR_SIZE), VECTOR_SIZE)
-        inputs = layer.part_shapes()[0][1 if layer.transposed else 2]
-        return torch.where(size > 0, size.clamp_min(LEAST_SIZE), (3 * max(inputs, 1)) ** -0.5)
+        outputs, inputs = layer.part_shapes()[0][1:][:: -1 if layer.transposed else 1]
+        width = max(inputs, min(outputs, MOST_OUTPUTS), 1)
+        return torch.where(size > 0, size.clamp_min(LEAST_SIZE), (3 * width) ** -0.5)
 
     def _is_matrix(self, name: str) -> bool:
         return name != "D" and self._stacks[name].ndim == 4
