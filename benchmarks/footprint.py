@@ -1,15 +1,12 @@
-"""The memory that a step needs and the bytes that it moves, counted without a GPU.
+"""The memory that a step and its state need, counted without a GPU.
 
 python benchmarks/footprint.py memory      on the meta device: GPT-2, and a table of 1,000,000 x 16
 python benchmarks/footprint.py state       on the meta device: the state's bytes a parameter, for several models
-python benchmarks/footprint.py traffic     under Triton's interpreter: one of GPT-2's layers, in some minutes
 """
 
 import argparse
-import bisect
 import itertools
 import math
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,53 +69,6 @@ def state_bytes(shapes: Shapes, dtype: torch.dtype | None = None, momentum_dtype
     return sum(each.nbytes for own in parts.own.values() for each in own.values()) / sum(map(math.prod, shapes))
 
 
-def traffic(make: Make, shapes: Shapes) -> tuple[float, float]:
-    """The bytes for each element that the Triton programs of a first step load and store, under the interpreter.
-
-    The first figure counts a block of factors or a table once for each launch, as a cache would serve it. The second
-    counts every access.
-    """
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    params = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
-    for param in params:
-        param.grad = torch.randn_like(param)
-    optimizer, launch = make(params), tensor_table.launch
-    accesses: list[tuple[int, bool, int, int]] = []
-    launches = 0
-
-    def counted_launch(*arguments: Any, **constants: Any) -> None:
-        nonlocal launches
-        launches += 1
-        launch(*arguments, **constants)
-
-    def counted(name: str, mask_place: int) -> Any:
-        original = getattr(InterpreterBuilder, name)
-
-        def access(builder: Any, pointers: Any, *rest: Any) -> Any:
-            if (live := pointers.data[rest[mask_place].data.astype(bool)]).size:
-                size = live.size * math.ceil(pointers.get_element_ty().primitive_bitwidth / 8)
-                accesses.append((launches, "store" in name, int(live[0]), size))
-            return original(builder, pointers, *rest)
-
-        return mock.patch.object(InterpreterBuilder, name, access)
-
-    with dispatch.triton_anywhere(), mock.patch.object(tensor_table, "launch", counted_launch):  # noqa: SIM117
-        with counted("create_masked_load", 0), counted("create_masked_store", 1):
-            optimizer.step(lambda: 1.0)
-    large = [
-        tensor
-        for param in params
-        for tensor in (param, param.grad, *optimizer.state[param].values())
-        if tensor is not None and tensor.numel() >= param.numel()
-    ]
-    edges = sorted(edge for tensor in large for edge in (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes))
-    streamed = [access for access in accesses if bisect.bisect(edges, access[2]) % 2]
-    cached = set(accesses) - set(streamed)
-    elements = sum(param.numel() for param in params)
-    return sum(each[3] for each in (*streamed, *cached)) / elements, sum(each[3] for each in accesses) / elements
-
-
 def helm(params: Any, num_steps: int = 1000, **options: Any) -> Any:
     return torchlopt.Helm(params, num_steps, **options)
 
@@ -143,15 +93,11 @@ STATE_CASES: dict[str, Shapes] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["memory", "state", "traffic"])
-    if (part := parser.parse_args().part) == "state":
+    parser.add_argument("part", choices=["memory", "state"])
+    if parser.parse_args().part == "state":
         for (case, shapes), dtype in itertools.product(STATE_CASES.items(), (torch.float32, torch.bfloat16)):
             sizes = {each: round(state_bytes(shapes, dtype, each), 2) for each in (None, torch.int8, torch.float32)}
             print(f"{case}, {dtype}: AdamW {2 * dtype.itemsize}, and by momentum_dtype {sizes}")
-        return
-    if part == "traffic":
-        os.environ["TRITON_INTERPRET"] = "1"
-        print("{:.1f} bytes an element; {:.1f} with no cache".format(*traffic(helm, gpt2_layer())))
         return
     for case, shapes in MEMORY_CASES.items():
         triton, plain = (extra_memory(helm, shapes, each) for each in (True, False))

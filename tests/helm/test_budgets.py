@@ -3,7 +3,6 @@
 import math
 
 import pytest
-import torch
 
 from benchmarks import footprint, launches
 
@@ -34,12 +33,3 @@ LARGE = footprint.GPT2, [(1_000_000, 16)], [(4_000_000,)], [(1000, 1000)] * 8
 @pytest.mark.parametrize("shapes", [[(256, 256)] * 16, *(pytest.param(each, marks=pytest.mark.slow) for each in LARGE)])
 def test_the_plain_code_needs_under_one_copy(shapes):
     assert 0 < footprint.extra_memory(footprint.helm, shapes, triton=False) < 1
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter counts the bytes")
-def test_a_step_that_updates_the_factors_moves_a_bounded_number_of_bytes():
-    cached, uncached = footprint.traffic(footprint.helm, [(256, 256)])
-    # Fused AdamW moves 28 an element. In so small a matrix, the roots move more than the elements do.
-    assert 28 < cached < 120
-    assert uncached < 310

@@ -103,7 +103,7 @@ def check_fit(card):
             # If a later Triton can build them for this card, it should be served.
             tiles = programs(rule, shapes, names=["move_tiles"])
             if card.startswith("sm_"):
-                assert not all(map(fits, tiles))
+                assert not compile_for(tiles[0], card).tensor_core_products
             else:
                 with pytest.raises(triton.CompilationError) as refusal:
                     fits(tiles[0])
@@ -117,7 +117,7 @@ def test_the_programs_hardly_spill_and_have_wide_loads_and_tensor_cores(card, dt
 
 
 def check_quality(card, helms_dtype):
-    helms = programs(HELM2, [HEAD, (256, 256), (64,), (9, 7), (7,)], getattr(torch, helms_dtype))
+    helms = programs(HELM2, [HEAD, (256, 256), (64,), (9, 7), (7,)], getattr(torch, helms_dtype), card)
     aligned = {launch.name for launch in helms if launch.constants.get("ALIGNED")}
     assert aligned == {"measure", "sum_grams", "move_tiles", "move_tables"}
     for launch in helms:

@@ -15,7 +15,7 @@ from torchlopt.learned.kernels.interface import STORAGE, Binding, Kernel, Sample
 from torchlopt.learned.rule import Theta
 from torchlopt.optim.step_sizes import StepSizes
 
-# Of a step or of an entry of the state. Products rounded to TF32 stay under a third of it.
+# Of a step or of an entry of the state. Products rounded to TF32 stay under half of it.
 TOLERANCE = 0.05
 # The third is the first at which all of Helm's signals have a past.
 _STEPS = 3

@@ -22,8 +22,8 @@ from torchlopt.learned.kernels import cards, tensor_table
 from torchlopt.learned.kernels.interface import Binding, Kernel, Phases, Sample
 from torchlopt.learned.kernels.tensor_table import Addresses
 
-# One for each processor of the GPU, up to these many. They need 25 MB of scratch.
-_MOST_ROOTS_AT_ONCE = 128
+# Of 128 x 128, which is 25 MB. A root takes three and a tile one.
+_SCRATCH_BLOCKS = 384
 
 
 class TritonHelm(Kernel):
@@ -34,7 +34,7 @@ class TritonHelm(Kernel):
     @classmethod
     def supports(cls, binding: Binding) -> bool:
         card = cards.card_of(binding.device)
-        # Other cards have no TF32 products, and a tile would not fit the shared memory of NVIDIA's.
+        # Other cards have no TF32 products.
         if card and not (cards.is_nvidia(card, since=80) or card == "gfx942"):
             return False
         return (binding.shards is not None or super().supports(binding)) and programs_of(binding.rule) is not None
@@ -72,7 +72,9 @@ class TritonHelm(Kernel):
         self._stretches = tensor_table.upload(STRETCHES, device, torch.float32)
         self._always = torch.ones((), dtype=torch.bool, device=device)
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
-        self._roots_at_once = min(processors or _MOST_ROOTS_AT_ONCE, _MOST_ROOTS_AT_ONCE)
+        self._processors = processors or _SCRATCH_BLOCKS
+        # With no more registers, two programs share a processor. On other cards they would spill.
+        self._tile_options = {"num_stages": 1} | ({"maxnreg": 128} if cards.card_of(device) == "sm_90" else {})
         self._plan_for(set())
 
     def reload_theta(self) -> None:
@@ -95,7 +97,10 @@ class TritonHelm(Kernel):
         if self._timetable is None or any(self._timetable.due(Controls(*steering.controls.unbind(1)))[0]):
             yield from self._advance_factors(located, steered)
         moving = *located, *steered, self.binding.step_sizes.table, steering.count, self._partial_descents.zero_()
-        self._launch(tiles.move_tiles, *moving, tables.factors, num_stages=1)
+        for constants, tasks in tables.launches["move_tiles"]:
+            programs = min(tasks.programs, _at_once(constants, min(2 * self._processors, _SCRATCH_BLOCKS)))
+            options = _with_warps(constants) | self._tile_options
+            tensor_table.launch(tiles.move_tiles, programs, *tasks, *moving, tables.factors, self._work, **options)
         self._launch(strips.move_tables, *moving, self._listings)
         self._launch(strips.move_vectors, *moving)
         self._pieces.keep()
@@ -116,7 +121,7 @@ class TritonHelm(Kernel):
 
         for constants, tasks in tables.launches["refresh_roots"]:
             arguments = *tasks, tables.factors, *steered, self._traces, self._stretches, self._work
-            programs = min(tasks.programs, self._roots_at_once * (BLOCK // constants["BLOCK"]) ** 2)
+            programs = min(tasks.programs, _at_once(constants, min(self._processors, _SCRATCH_BLOCKS // 3)))
             tensor_table.launch(factors.refresh_roots, programs, *arguments, **_with_warps(constants), num_stages=1)
 
     def _plan_for(self, listed: set[int]) -> None:
@@ -125,9 +130,10 @@ class TritonHelm(Kernel):
         self._partials = self._scratch(tables.slots["strip"][1] or 1, SUMS_ROW)
         self._partial_descents = self._scratch(tables.slots["descent"][1] or 1, 1)
         roots = [each["BLOCK"] ** 2 * tasks.programs for each, tasks in tables.launches["refresh_roots"]]
-        # The sums of products are done with before the roots begin.
-        for_roots = 3 * min(max(roots, default=1), _MOST_ROOTS_AT_ONCE * BLOCK**2)
-        self._work = self._scratch(max(tables.partial_floats, for_roots), 1)
+        moved = [each["BLOCK"] ** 2 * tasks.programs for each, tasks in tables.launches["move_tiles"]]
+        # The sums of products, the roots and the tiles take turns in it.
+        in_blocks = min(max([1, *moved, *(3 * each for each in roots)]), _SCRATCH_BLOCKS * BLOCK**2)
+        self._work = self._scratch(max(tables.partial_floats, in_blocks), 1)
 
     def _locate(self, params: list[Tensor], grads: list[Tensor]) -> None:
         if self.rows.keys() != self._listed:
@@ -156,6 +162,11 @@ class TritonHelm(Kernel):
 
     def _scratch(self, count: int, width: int) -> Tensor:
         return torch.zeros(count, width, dtype=torch.float32, device=self.binding.device)
+
+
+def _at_once(constants: dict[str, Any], large_blocks: int) -> int:
+    """The programs that take as much scratch as these many on large blocks."""
+    return large_blocks * (BLOCK // constants["BLOCK"]) ** 2
 
 
 def _with_warps(constants: dict[str, Any]) -> dict[str, Any]:

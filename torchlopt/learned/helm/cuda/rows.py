@@ -199,7 +199,7 @@ def move(
     slab, addresses, own, step_sizes, counts, direction, is_active, i, j, mask,
     PARAM: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
-    """Step this rank's entries of the parameter, and their trace. What would not change is not even read."""
+    """Step this rank's entries of the parameter. What would not change is not even read."""
     step, step_size = tl.load(own + STEP), step_sizes + 2 * tl.load(slab + GROUP)
     lr, weight_decay = tl.load(step_size).to(tl.float32), tl.load(step_size + 1).to(tl.float32)
     decay, table_decay = step * tl.load(own + DECAY) + weight_decay, tl.load(own + TABLE_DECAY)
@@ -215,12 +215,13 @@ def move(
     param -= lr * (step * (direction + own_decay) + decay * decayed)
     index = _place_in_tensor(slab, i, j, ALIGNED)
     write_rounded(params, param, mask, index, tl.load(counts + tl.load(slab + PARTICLE)), PARAM)
-    traces, is_watched = traces_at(slab, i, j, ALIGNED)
-    trace = tl.load(traces, mask & is_watched, other=0.0)
-    tl.store(traces, trace + tl.load(own + WEIGHT) * step * direction, mask & is_watched)
 
 
 @triton.jit
-def descent_of(slab, direction, momentum, i, j):
-    """The sum over this rank's watched entries."""
-    return tl.sum(tl.where(is_own(slab, i) & _in_sample(slab, i, j, False)[1], direction * momentum, 0.0))
+def watch(slab, own, direction, momentum, i, j, mask, ALIGNED: tl.constexpr):
+    """Add the step of this rank's watched entries to their trace. Gives the sum of their descent."""
+    traces, is_watched = traces_at(slab, i, j, ALIGNED)
+    mask &= is_own(slab, i) & is_watched
+    trace = tl.load(traces, mask, other=0.0)
+    tl.store(traces, trace + tl.load(own + WEIGHT) * tl.load(own + STEP) * direction, mask)
+    return tl.sum(tl.where(mask, direction * momentum, 0.0))

@@ -90,7 +90,8 @@ def move_vectors(
         tl.store(at, squares, mask)
         direction = ahead * tl.rsqrt(squares + tl.load(own + rows.DAMPING))
         rows.move(slab, addresses, own, step_sizes, counts, direction, mask, i, j, mask, PARAM, False)
-        tl.store(descents + tl.load(slab + rows.DESCENT_SLOT) + part, rows.descent_of(slab, direction, momentum, i, j))
+        descent = rows.watch(slab, own, direction, momentum, i, j, mask, False)
+        tl.store(descents + tl.load(slab + rows.DESCENT_SLOT) + part, descent)
 
 
 @triton.jit
@@ -112,7 +113,8 @@ def move_tables(
             direction = grad * rows.row_scales(slab, own, grad, i, across, exists, True)
             is_active = tl.sum(tl.abs(grad), 1, keep_dims=True) > 0
             rows.move(slab, addresses, own, step_sizes, counts, direction, is_active, i, j, mask, PARAM, ALIGNED)
-            descent += rows.descent_of(slab, direction, grad, i, j)
+            if across == 0:
+                descent += rows.watch(slab, own, direction, grad, i, j, mask & is_active, ALIGNED)
         tl.store(descents + tl.load(slab + rows.DESCENT_SLOT) + part, descent)
 
 
