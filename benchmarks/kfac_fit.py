@@ -100,7 +100,6 @@ if __name__ == "__main__":
         own, other, difference = race(name, corrected, given.turns)
         ratios.append(other / own)
         kind = "EKFAC" if corrected else "K-FAC"
-        print(
-            f"{name}, {kind}: {own:.3f} s against {other:.3f} s, {ratios[-1]:.2f} times; values differ by {difference:.0e}"
-        )
+        times = f"{own:.3f} s against {other:.3f} s, {ratios[-1]:.2f} times"
+        print(f"{name}, {kind}: {times}; values differ by {difference:.0e}")
     print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}")

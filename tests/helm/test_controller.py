@@ -47,7 +47,7 @@ def test_one_edited_constant_changes_the_step(backend, monkeypatch, module, old,
     before = first_change(backend)
     edit(monkeypatch, module, old, new)
     for found, change, factor in zip(first_change(backend), before, factors, strict=True):
-        assert found.norm() / change.norm() == pytest.approx(factor, rel=1e-3)
+        assert float(found.norm() / change.norm()) == pytest.approx(factor, rel=1e-3)
 
 
 @pytest.mark.parametrize(

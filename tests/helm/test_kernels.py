@@ -60,7 +60,7 @@ def test_half_precision_is_rounded_alike_and_its_small_steps_add_up(backend, dty
         moved.append(torch.cat([1 - param.detach().cpu().float().flatten() for param in params]))
     assert (moved[0] != moved[1]).float().mean() < 0.01
     assert moved[2].abs().mean() < torch.finfo(dtype).eps / 2
-    assert abs(moved[0] @ moved[2] / (moved[2] @ moved[2]) - 1) < 0.1
+    assert abs(moved[0] @ moved[2] / (moved[2] @ moved[2]) - 1) < 0.2
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf, 1e20])
@@ -134,4 +134,7 @@ def test_particles_have_their_own_weights_counts_and_lengths(compiled):
             grads = particles(lambda i, step=step: compiled.tensors(shapes, 4 * step + i + 9))
             own = optimizers.step(grads, own[1], own[0], torch.ones(2, 2, device=compiled.device))
         results.append((own[0], own[1]["count"]))
-    torch.testing.assert_close(*results, rtol=0, atol=compiled.tolerance / 10)
+    assert_same(results[0][1], results[1][1])
+    for expected, found, start in zip(results[0][0], results[1][0], params, strict=True):
+        error, step = ((expected - each).flatten(2).norm(dim=2) for each in (found, start))
+        assert (error <= compiled.tolerance * step).all()

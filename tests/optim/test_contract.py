@@ -241,11 +241,13 @@ def test_backward_through_a_graph_from_before_the_step_raises(fresh):
 
 
 @pytest.mark.parametrize(("first", "second"), [(torch.float32, torch.float64), (torch.float64, torch.float32)])
-def test_it_follows_a_model_that_is_converted_in_mid_run(fresh, first, second):
+def test_it_follows_a_model_that_is_converted_in_mid_run(fresh, device, first, second):
     model, optimizer = trained(fresh, 2, dtype=first)
     train(model.to(second), optimizer, range(2, 4))
     expected = trained(fresh, 4)[0].state_dict()
-    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=1e-4, check_dtype=False)
+    # On a GPU, K-FAC multiplies float32 in TF32.
+    tolerance = 1e-3 if device.type == "cuda" else 1e-4
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=tolerance, check_dtype=False)
 
 
 def test_it_leaves_the_global_generator_alone(fresh):

@@ -13,6 +13,7 @@ from tests.helpers import ALL_RULES, FUSED_RULES, HELM, HELM2, assert_same, rand
 from tests.optim.recorder import Ledger, Recording, capture, pretend_to_capture, tensors_in
 from torchlopt import Helm, MultiSteps, TransformOptimizer, accumulate
 from torchlopt._tree import tree_map
+from torchlopt.learned.helm import factors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* skipped a", "ignore:Detected call of `lr_scheduler")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -137,7 +138,9 @@ def test_state_keeps_its_addresses_through_steps_and_a_resume(name, k, device):
         *((name, None, torch.bfloat16) for name in ("built_in", "own", "rnn_mlp")),
     ],
 )
-def test_replays_equal_eager_steps_through_a_schedule_a_nan_and_a_resume(name, k, dtype, device):
+def test_replays_equal_eager_steps_through_a_schedule_a_nan_and_a_resume(name, k, dtype, device, monkeypatch):
+    # The host's count of Helm's steps cannot know of the skipped one. A graph's does.
+    monkeypatch.setattr(factors, "counts_on_the_host", lambda device: False)
     eager, graphed = loops = [Loop(BUILDERS[name], k, device, dtype) for _ in range(2)]
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(loop.inner, 0.8) for loop in loops]
     start = graphed.saved()
