@@ -80,8 +80,8 @@ def test_windows_equal_single_steps_across_resets_and_new_weights(name, rule, op
     # The pure step is costly, and test_lopt_step.py holds each rule's window against it.
     expected = results(name, rule, device=device, **({"replay": False} if name == "pes" else ONE_BY_ONE), **options)
     # On a GPU, Helm's kernels multiply in TF32.
-    rtol = 2e-2 if device.type == "cuda" and rule is HELM2 else 2e-3
-    torch.testing.assert_close(results(name, rule, device=device, **options), expected, rtol=rtol, atol=2e-3)
+    most = 2e-2 if device.type == "cuda" and rule is HELM2 else 2e-3
+    torch.testing.assert_close(results(name, rule, device=device, **options), expected, rtol=most, atol=most)
 
 
 def test_a_window_makes_no_generator_copies_no_module_and_binds_once():
