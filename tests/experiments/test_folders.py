@@ -44,7 +44,7 @@ def edit(path, change):
 @pytest.mark.parametrize("rate", [{"_target_": "os.mkdir", "path": "ran"}, "${oc.env:HOME}", float("nan")])
 def test_only_a_number_passes_from_a_result_into_a_config(command, swept, rate):
     edit(swept, lambda values: values["config"]["optimizer"].update(lr=rate))
-    with pytest.raises(SystemExit, match=r"lr in .*result\.json is no learning rate"):
+    with pytest.raises(SystemExit, match=r"lr in .*result\.json is not valid"):
         command(f"{RUNS} lr_factor=best seed=1")
     assert not Path("ran").exists()
 

@@ -23,7 +23,7 @@ def sources(config):
 def test_they_share_no_data_and_no_model_with_the_held_out_tasks():
     names = presets()["real_held_out"]["task"].split(",")
     held_out = set().union(*(sources(OmegaConf.load(ROOT / f"conf/task/{name}.yaml")) for name in names))
-    assert len(held_out) == 3
+    assert len(held_out) == 4
     assert not any(held_out & sources(stage.train) for stage in STAGES)
 
 
