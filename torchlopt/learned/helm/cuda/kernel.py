@@ -20,10 +20,12 @@ from torchlopt.learned.helm.steering import SUMS_ROW, Steering, programs_of
 from torchlopt.learned.helm.whitening import STRETCHES
 from torchlopt.learned.kernels import cards, tensor_table
 from torchlopt.learned.kernels.interface import Binding, Kernel, Phases, Sample
-from torchlopt.learned.kernels.tensor_table import Addresses
+from torchlopt.learned.kernels.tensor_table import Addresses, Tasks
 
 # Of 128 x 128, which is 25 MB. A root takes three and a tile one.
 _SCRATCH_BLOCKS = 384
+# A tall matrix is mostly a table, whose tiles are never whitened. So these get a share of the model's size, or a few.
+_TALL_SHARE, _LEAST_TALL_BLOCKS = 1 / 12, 64
 
 
 class TritonHelm(Kernel):
@@ -73,6 +75,8 @@ class TritonHelm(Kernel):
         self._always = torch.ones((), dtype=torch.bool, device=device)
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
         self._processors = processors or _SCRATCH_BLOCKS
+        share = int(_TALL_SHARE * sum(param.numel() for param in params)) // BLOCK**2
+        self._tall_blocks = max(share, _LEAST_TALL_BLOCKS)
         # With no more registers, two programs share a processor. On other cards they would spill.
         self._tile_options = {"num_stages": 1} | ({"maxnreg": 128} if cards.card_of(device) == "sm_90" else {})
         self._plan_for(set())
@@ -98,8 +102,7 @@ class TritonHelm(Kernel):
             yield from self._advance_factors(located, steered)
         moving = *located, *steered, self.binding.step_sizes.table, steering.count, self._partial_descents.zero_()
         for constants, tasks in tables.launches["move_tiles"]:
-            programs = min(tasks.programs, _at_once(constants, min(2 * self._processors, _SCRATCH_BLOCKS)))
-            options = _with_warps(constants) | self._tile_options
+            programs, options = self._tile_programs(constants, tasks), _with_warps(constants) | self._tile_options
             tensor_table.launch(tiles.move_tiles, programs, *tasks, *moving, tables.factors, self._work, **options)
         self._launch(strips.move_tables, *moving, self._listings)
         self._launch(strips.move_vectors, *moving)
@@ -130,10 +133,15 @@ class TritonHelm(Kernel):
         self._partials = self._scratch(tables.slots["strip"][1] or 1, SUMS_ROW)
         self._partial_descents = self._scratch(tables.slots["descent"][1] or 1, 1)
         roots = [each["BLOCK"] ** 2 * tasks.programs for each, tasks in tables.launches["refresh_roots"]]
-        moved = [each["BLOCK"] ** 2 * tasks.programs for each, tasks in tables.launches["move_tiles"]]
+        moved = [each["BLOCK"] ** 2 * self._tile_programs(each, tasks) for each, tasks in tables.launches["move_tiles"]]
         # The sums of products, the roots and the tiles take turns in it.
         in_blocks = min(max([1, *moved, *(3 * each for each in roots)]), _SCRATCH_BLOCKS * BLOCK**2)
         self._work = self._scratch(max(tables.partial_floats, in_blocks), 1)
+
+    def _tile_programs(self, constants: dict[str, Any], tasks: Tasks) -> int:
+        blocks = min(2 * self._processors, _SCRATCH_BLOCKS)
+        blocks = min(blocks, self._tall_blocks) if constants["TALL"] else blocks
+        return min(tasks.programs, _at_once(constants, blocks))
 
     def _locate(self, params: list[Tensor], grads: list[Tensor]) -> None:
         if self.rows.keys() != self._listed:
