@@ -1,12 +1,16 @@
 """Linear algebra that several rules share."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from torchlopt._internals import onednn_product
 
 _GRAM_STRIP = 128
-_ONEDNN_MIN_SIDE = 192
+# oneDNN compiles a kernel for each shape, so rows go to it in few different numbers.
+_GRAM_STEP, _GRAM_HEIGHT = 64, 1024
+# Below these, a call of oneDNN costs more than it saves. The work is in multiplications for each thread.
+_ONEDNN_MIN_SIDE, _ONEDNN_MIN_WORK = 32, 2**22
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
@@ -29,16 +33,32 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`torch.bmm`, outside autograd. One large float32 product on x86 goes to oneDNN.
+    """`torch.bmm`. Large float32 products on x86 go to oneDNN, unless they are to be differentiated.
 
-    MKL loses a third of its speed on an odd side, which is what a bias gives a Kronecker factor.
+    MKL has half its speed on AMD's processors, and loses a third on an odd side, which a bias gives a Kronecker factor.
     """
-    is_large = len(left) == 1 and min(*left.shape[1:], right.shape[2]) >= _ONEDNN_MIN_SIDE
-    if not (is_large and left.is_cpu and left.dtype == torch.float32 and _has_onednn()):
+    is_large = len(left) and suits_onednn(*left.shape[1:], right.shape[2], left, right)
+    if not is_large or _is_recorded(left, right):
         return torch.bmm(left, right)
-    # On any other strides oneDNN falls back to a loop that is hundreds of times slower.
-    rows, columns = (x if x.T.is_contiguous() else x.contiguous() for x in (left[0], right[0]))
-    return onednn_product(rows, columns).unsqueeze(0)
+    products = [_by_onednn(*pair) for pair in zip(left, right, strict=True)]
+    return products[0].unsqueeze(0) if len(products) == 1 else torch.stack(products)
+
+
+def suits_onednn(rows: int, inner: int, columns: int, *operands: Tensor) -> bool:
+    """Whether oneDNN can multiply matrices like `operands`, and is worth calling at this size."""
+    if min(rows, inner, columns) < _ONEDNN_MIN_SIDE or not all(x.is_cpu for x in operands):
+        return False
+    is_large = rows * inner * columns >= _ONEDNN_MIN_WORK * torch.get_num_threads()
+    return is_large and all(map(_is_plain_float32, operands)) and _has_onednn()
+
+
+def _is_plain_float32(x: Tensor) -> bool:
+    is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and x.dtype == torch.float32
+    return is_dense and torch.func.debug_unwrap(x) is x and forward_ad.unpack_dual(x).tangent is None
+
+
+def _is_recorded(*operands: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in operands)
 
 
 def _has_onednn() -> bool:
@@ -46,15 +66,45 @@ def _has_onednn() -> bool:
     return is_x86 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def gram(rows: Tensor, out: Tensor | None = None) -> Tensor:
-    """`rows.mT @ rows` for a stack of matrices. On a CPU a wide one's upper triangle is copied, not computed."""
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    # On any other strides oneDNN falls back to a loop that is hundreds of times slower.
+    return onednn_product(*(x if x.T.is_contiguous() else x.contiguous() for x in (left, right)))
+
+
+def gram(rows: Tensor) -> Tensor:
+    """`rows.mT @ rows` for a stack of matrices."""
+    return mirror(half_gram(rows))
+
+
+def half_gram(rows: Tensor, total: Tensor | None = None) -> Tensor:
+    """`gram(rows)`, added to `total` if there is one. Above the diagonal it may be wrong until `mirror` has run."""
     count, height, width = rows.shape
-    out = rows.new_empty(count, width, width) if out is None else out
-    if count > 1 or rows.device.type != "cpu" or width < 2 * _GRAM_STRIP or height < _GRAM_STRIP // 2:
-        return out.copy_(rows.mT @ rows)
-    matrix, product = rows[0], out[0]
-    for start in range(0, width, _GRAM_STRIP):
-        stop = start + _GRAM_STRIP
-        torch.mm(matrix[:, start:stop].T, matrix[:, :stop], out=product[start:stop, :stop])
-        product[:start, start:stop] = product[start:stop, :start].T
-    return out
+    if count > 1 or not rows.is_cpu or not (_has_halves(rows) or suits_onednn(width, height, width, rows)):
+        return rows.mT @ rows if total is None else total.add_(rows.mT @ rows)
+    total = rows.new_zeros(1, width, width) if total is None else total
+    strip = _GRAM_STRIP if _has_halves(rows) else width
+    for part in rows[0].split(_GRAM_HEIGHT):
+        is_large = len(part) >= _GRAM_STEP and suits_onednn(width, len(part), strip, part)
+        columns = _padded_columns(part) if is_large else part.T
+        for start in range(0, width, strip):
+            target, pair = total[0, start:, start : start + strip], (columns[start:], columns[start : start + strip].T)
+            target.add_(_by_onednn(*pair)) if is_large else target.addmm_(*pair)
+    return total
+
+
+def mirror(matrices: Tensor) -> Tensor:
+    """Complete what `half_gram` gave, in place."""
+    for start in range(_GRAM_STRIP, matrices.shape[2] if _has_halves(matrices) else 0, _GRAM_STRIP):
+        strip = slice(start - _GRAM_STRIP, start)
+        matrices[0, strip, start:] = matrices[0, start:, strip].T
+    return matrices
+
+
+def _has_halves(stack: Tensor) -> bool:
+    """Elsewhere the further calls cost more than half the arithmetic."""
+    return len(stack) == 1 and stack.is_cpu and stack.shape[2] >= 2 * _GRAM_STRIP
+
+
+def _padded_columns(rows: Tensor) -> Tensor:
+    missing = -len(rows) % _GRAM_STEP
+    return (nn.functional.pad(rows, (0, 0, 0, missing)) if missing else rows).T.contiguous()

@@ -58,13 +58,12 @@ class Block(ABC):
         """Every sum that a batch can give."""
         return self.state_shapes()
 
-    def measure_inputs(self, grads: LayerGrads) -> Tensors:
-        """The sums that are the same for every probe."""
-        return {}
+    def measure_inputs(self, grads: LayerGrads, sums: Tensors) -> None:  # noqa: B027
+        """Add to `sums` those that are the same for every probe."""
 
     @abstractmethod
-    def measure(self, grads: LayerGrads) -> Tensors:
-        """One probe's sums."""
+    def measure(self, grads: LayerGrads, sums: Tensors) -> None:
+        """Add one probe's to `sums`. Symmetric matrices are whole only after `Sums.complete`."""
 
     def statistics(self, sums: Tensors) -> Tensors:
         """One batch's new values for the moving averages. It may overwrite `sums`."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchlopt.kfac.capture.layers import Layer
+from torchlopt.linalg import product
 
 
 class Eigenbasis(NamedTuple):
@@ -15,7 +15,6 @@ class Eigenbasis(NamedTuple):
     left: Tensor | None
     right: Tensor | None
     values: Tensor
-    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
 
     @classmethod
     def of(cls, layer: Layer, entries: Mapping[str, Tensor], values: Tensor | None = None) -> "Eigenbasis":
@@ -33,5 +32,5 @@ class Eigenbasis(NamedTuple):
     def rotate(self, matrices: Tensor, into: bool) -> Tensor:
         """`matrices` in the basis of the eigenvectors, or back from it."""
         if self.left is not None:
-            matrices = self.product(self.left.mT if into else self.left, matrices)
-        return matrices if self.right is None else self.product(matrices, self.right if into else self.right.mT)
+            matrices = product(self.left.mT if into else self.left, matrices)
+        return matrices if self.right is None else product(matrices, self.right if into else self.right.mT)

@@ -23,12 +23,7 @@ class EKFAC(Kronecker):
 
     def measure_scales(self, state: BlockState, grads: LayerGrads) -> Tensor:
         """One probe's share of the diagonal."""
-
-        def rotate(side: int, rows: Tensor) -> Tensor:
-            vectors = state.get(f"{self.layer.sides[side]}_vectors")
-            return rows if vectors is None else torch.einsum("ntgi,gij->ntgj", rows, vectors)
-
-        return grads.squared_gradients(rotate)
+        return grads.squared_gradients([state.get(f"{side}_vectors") for side in self.layer.sides])
 
     def multiply(self, state: BlockState, matrices: Tensor) -> Tensor:
         return self._eigenbasis(state).multiply(matrices, lambda values: values)

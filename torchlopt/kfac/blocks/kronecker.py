@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlopt.kfac.blocks.base import INPUT, Block, BlockState, Decomposition, Shapes, Tensors, add_into, diagonals
 from torchlopt.kfac.blocks.eigenbasis import Eigenbasis
-from torchlopt.kfac.capture.calls import Call, MatrixCall, in_pieces, second_moments
+from torchlopt.kfac.capture.calls import Call, MatrixCall, Total, in_pieces, second_moments
 from torchlopt.kfac.capture.layer_grads import LayerGrads, appended_to
 from torchlopt.linalg import product
 
@@ -58,27 +58,24 @@ class Kronecker(Block):
             }
         return shapes
 
-    def measure_inputs(self, grads: LayerGrads) -> Tensors:
-        sums: Tensors = {}
+    def measure_inputs(self, grads: LayerGrads, sums: Tensors) -> None:
         for call, d in grads.matrix_calls():
             kind, (side, _) = self._kind(call)
-            total, rows = self._input_sum(call, d.dtype, side, grads.batch_size)
+            name = f"{INPUT}{kind}A"
+            sums[name], rows = self._input_sum(call, d.dtype, side, grads.batch_size, sums.get(name))
             rows = rows.to(d.dtype) if isinstance(rows, Tensor) else d.new_full((), rows)
-            add_into(sums, {f"{INPUT}{kind}A": total, f"{INPUT}{kind}rows": rows})
-        return sums
+            add_into(sums, {f"{INPUT}{kind}rows": rows})
 
-    def measure(self, grads: LayerGrads) -> Tensors:
-        sums: Tensors = {}
+    def measure(self, grads: LayerGrads, sums: Tensors) -> None:
         for call, d in grads.matrix_calls():
             kind, (_, side) = self._kind(call)
-            add_into(sums, {f"{kind}G": self._output_sum(call, d, side, grads.batch_size)})
+            sums[f"{kind}G"] = self._output_sum(call, d, side, grads.batch_size, sums.get(f"{kind}G"))
         for stack in grads.whole_gradients():
             # With no rows to go by, the factors are the two partial traces of the gradients' outer products.
             stack = stack.mT if self.layer.transposed else stack
             outputs, inputs = stack.permute(0, 3, 1, 2).flatten(0, 1), stack.transpose(1, 2).flatten(0, 1)
             found = {f"{INPUT}A": self._moments(inputs, "A"), "G": self._moments(outputs, "G")}
             add_into(sums, found | {f"{INPUT}rows": self._traces(found["G"]).mean()})
-        return sums
 
     def statistics(self, sums: Tensors) -> Tensors:
         uses = []
@@ -143,11 +140,13 @@ class Kronecker(Block):
         """The prefix of a call's sums, and the factors that its inputs and its outputs feed."""
         return ("", ("A", "G")) if call.use.transposed == self.layer.transposed else (_SWAPPED, ("G", "A"))
 
-    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int) -> tuple[Tensor, Any]:
-        return call.input_sum(dtype, self._diagonal[side], appended_to(call, self.layer)), call.count_rows()
+    def _input_sum(
+        self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int, total: Total
+    ) -> tuple[Tensor, Any]:
+        return call.input_sum(dtype, self._diagonal[side], appended_to(call, self.layer), 1, total), call.count_rows()
 
-    def _output_sum(self, call: MatrixCall, d: Tensor, side: str, batch_size: int) -> Tensor:
-        return call.output_sum(d, self._diagonal[side], self.pieces[side])
+    def _output_sum(self, call: MatrixCall, d: Tensor, side: str, batch_size: int, total: Total) -> Tensor:
+        return call.output_sum(d, self._diagonal[side], self.pieces[side], total)
 
     def _moments(self, rows: Tensor, side: str) -> Tensor:
         return second_moments(in_pieces(rows[..., : self._size[side]], self.pieces[side]), self._diagonal[side])
@@ -174,13 +173,15 @@ class Kronecker(Block):
     def _eigenbasis(self, state: BlockState) -> Eigenbasis:
         # EKFAC has no diagonal yet in a basis that changed on a step with no curvature update.
         scales = state["scales"] if state.get("scales_weight") else None
-        return Eigenbasis.of(self.layer, state, scales)._replace(product=product)
+        return Eigenbasis.of(self.layer, state, scales)
 
 
 class KroneckerReduce(Kronecker):
     """For models that pool over positions: each example is one row, with a averaged and d summed over positions."""
 
-    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int) -> tuple[Tensor, Any]:
+    def _input_sum(
+        self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int, total: Total
+    ) -> tuple[Tensor, Any]:
         rows = call.by_example(call.input_rows(dtype), batch_size)
         count: Tensor | int
         if call.row_mask is None:
@@ -188,10 +189,10 @@ class KroneckerReduce(Kronecker):
         else:
             positions = call.by_example(call.row_mask, batch_size).sum(1)
             means, count = rows.sum(1) / _nonzero(positions)[:, None, None], positions.count_nonzero()
-        return second_moments(means, self._diagonal[side], appended_to(call, self.layer), count), count
+        return second_moments(means, self._diagonal[side], total, appended_to(call, self.layer), count), count
 
-    def _output_sum(self, call: MatrixCall, d: Tensor, side: str, batch_size: int) -> Tensor:
-        return second_moments(call.by_example(call.output_rows(d), batch_size).sum(1), self._diagonal[side])
+    def _output_sum(self, call: MatrixCall, d: Tensor, side: str, batch_size: int, total: Total) -> Tensor:
+        return second_moments(call.by_example(call.output_rows(d), batch_size).sum(1), self._diagonal[side], total)
 
 
 def _between(matrices: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchlopt.kfac.blocks.base import BlockState, Shapes
 from torchlopt.kfac.blocks.kronecker import Kronecker
 from torchlopt.kfac.blocks.unfactored import Diagonal
-from torchlopt.kfac.capture.calls import MatrixCall
+from torchlopt.kfac.capture.calls import MatrixCall, Total
 
 # The size of the block's mean eigenvalue, the RMS that its weights began with, and how far the bounds on its weights'
 # step, on its bias's step and on the decrease of the loss have been lifted.
@@ -52,8 +52,10 @@ class PiecewiseKronecker(Kronecker):
     def _size(self) -> dict[str, int]:
         return dict(zip(self.layer.sides, self.layer.part_shapes()[0][1:], strict=True))
 
-    def _input_sum(self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int) -> tuple[Tensor, Any]:
-        return call.input_sum(dtype, self._diagonal[side], None, self.pieces[side]), call.count_rows()
+    def _input_sum(
+        self, call: MatrixCall, dtype: torch.dtype, side: str, batch_size: int, total: Total
+    ) -> tuple[Tensor, Any]:
+        return call.input_sum(dtype, self._diagonal[side], None, self.pieces[side], total), call.count_rows()
 
 
 class CachedDiagonal(Diagonal):

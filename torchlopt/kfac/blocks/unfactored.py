@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchlopt.kfac.blocks.base import Block, BlockState, Decomposition, Shapes, Tensors, add_into
 from torchlopt.kfac.capture.layer_grads import LayerGrads
-from torchlopt.linalg import gram
+from torchlopt.linalg import half_gram
 
 
 class Diagonal(Block):
@@ -15,8 +15,8 @@ class Diagonal(Block):
     def state_shapes(self) -> Shapes:
         return {"D": self.layer.shape}
 
-    def measure(self, grads: LayerGrads) -> Tensors:
-        return {"D": grads.squared_gradients()}
+    def measure(self, grads: LayerGrads, sums: Tensors) -> None:
+        add_into(sums, {"D": grads.squared_gradients()})
 
     def precondition(self, state: BlockState, matrices: Tensor, damping: float) -> Tensor:
         return matrices / (state["D"] + damping)
@@ -40,11 +40,9 @@ class Full(Block):
             )
         return {"M": (1, size, size)}
 
-    def measure(self, grads: LayerGrads) -> Tensors:
-        sums: Tensors = {}
+    def measure(self, grads: LayerGrads, sums: Tensors) -> None:
         for stack in grads.example_gradients():
-            add_into(sums, {"M": gram(stack.flatten(1).unsqueeze(0))})
-        return sums
+            sums["M"] = half_gram(stack.flatten(1).unsqueeze(0), sums.get("M"))
 
     def refresh(self, state: BlockState, damping: float) -> tuple[Tensors, list[Decomposition]]:
         return {}, [Decomposition(state["M"], state["M"].new_full((1,), damping), ("M_inverse",))]

@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,20 @@ from torch import Tensor
 
 from torchlopt._precision import widen
 from torchlopt.kfac.capture.layers import MATRIX_TAGS, Layer, Use
-from torchlopt.kfac.capture.patches import ConvGeometry, patch_moments, patches, pixels_read, positions_reading
-from torchlopt.linalg import gram
+from torchlopt.kfac.capture.patches import (
+    ConvGeometry,
+    patch_columns,
+    patch_moments,
+    patches,
+    pixels_read,
+    positions_reading,
+)
+from torchlopt.linalg import half_gram
 
 # The patches of one image are much alike.
 _FEWEST_IMAGES = 16
+# A sum so far, which is added to in place, or None before the first term.
+Total: TypeAlias = Tensor | None
 
 
 class Call(ABC):
@@ -68,6 +77,13 @@ class MatrixCall(Call):
         """Split the axis of rows into examples and positions."""
         return _by_example(rows, self.shape[:-1], batch_size)
 
+    def example_rows(self, d: Tensor, appended: int | None, batch_size: int) -> list[Tensor]:
+        """The rows d and a, as (examples, positions, groups, size). Each a ends in `appended`, unless it is None."""
+        a = self.input_rows(d.dtype)
+        if appended is not None:
+            a = torch.cat([a, a.new_full((*a.shape[:2], 1), appended)], 2)
+        return [self.by_example(rows, batch_size) for rows in (self.output_rows(d), a)]
+
     def total_rows(self) -> int:
         """How many rows there are."""
         return self._inputs.shape[:-1].numel()
@@ -90,14 +106,14 @@ class MatrixCall(Call):
         """This call on about `most` rows, if it has many more, and a d that keeps the sum of d d^T."""
         return self, d
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
-        """The sum of a a^T, its diagonal, or `pieces` diagonal blocks. Each a ends in `appended`, unless it is None."""
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int, total: Total) -> Tensor:
+        """`total` plus the sum of a a^T, its diagonal, or `pieces` diagonal blocks, as in `second_moments`."""
         count = 0 if appended is None else self.count_rows()
-        return second_moments(in_pieces(self.input_rows(dtype), pieces), diagonal, appended, count)
+        return second_moments(in_pieces(self.input_rows(dtype), pieces), diagonal, total, appended, count)
 
-    def output_sum(self, d: Tensor, diagonal: bool, pieces: int = 1) -> Tensor:
+    def output_sum(self, d: Tensor, diagonal: bool, pieces: int, total: Total) -> Tensor:
         """The same for d d^T."""
-        return second_moments(in_pieces(self.output_rows(d), pieces), diagonal)
+        return second_moments(in_pieces(self.output_rows(d), pieces), diagonal, total)
 
     def shift_gradients(self, d: Tensor, batch_size: int) -> Tensor:
         return self.by_example(self.output_rows(d), batch_size).sum(1).flatten(1)
@@ -144,12 +160,13 @@ class DenseCall(MatrixCall):
         call._sequences = None
         return call, d
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int, total: Total) -> Tensor:
         if self._memo is None:
-            return super().input_sum(dtype, diagonal, appended, pieces)
+            return super().input_sum(dtype, diagonal, appended, pieces, total)
         if (diagonal, appended) not in self._memo:
-            self._memo[diagonal, appended] = super().input_sum(dtype, diagonal, appended, pieces)
-        return self._memo[diagonal, appended].clone()
+            self._memo[diagonal, appended] = super().input_sum(dtype, diagonal, appended, pieces, None)
+        shared = self._memo[diagonal, appended]
+        return shared.clone() if total is None else total.add_(shared)
 
 
 class EmbeddingCall(MatrixCall):
@@ -168,14 +185,14 @@ class EmbeddingCall(MatrixCall):
     def output_rows(self, d: Tensor) -> Tensor:
         return self._unpadded(d.reshape(-1, self.shape[-1]))
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int, total: Total) -> Tensor:
         size = self._vocabulary + (appended is not None)
         # `bincount` would wait for the device.
         ones = torch.ones_like(self._tokens) if self.row_mask is None else self.row_mask.long()
         counts = ones.new_zeros(size).index_add_(0, self._tokens, ones).to(dtype)
         if self._padding is not None:
             counts[self._padding].zero_()
-        return counts.unsqueeze(0) if diagonal else counts.view(pieces, -1).diag_embed()
+        return _added(total, counts.unsqueeze(0) if diagonal else counts.view(pieces, -1).diag_embed())
 
     def _unpadded(self, rows: Tensor) -> Tensor:
         return (rows if self._padding is None else rows * (self._tokens != self._padding)[:, None]).unsqueeze(1)
@@ -198,6 +215,10 @@ class ConvCall(MatrixCall):
 
     def by_example(self, rows: Tensor, batch_size: int) -> Tensor:
         return rows.unflatten(0, (len(self._inputs), -1))
+
+    def example_rows(self, d: Tensor, appended: int | None, batch_size: int) -> list[Tensor]:
+        columns = self._by_channel(d), patch_columns(self._masked_images(d.dtype), self._geometry, appended)
+        return [each.movedim(3, 1) for each in columns]
 
     def total_rows(self) -> int:
         return len(self._inputs) * self._positions
@@ -222,21 +243,23 @@ class ConvCall(MatrixCall):
         call._inputs, call.shape = self._inputs[::stride], d.shape
         return call, d
 
-    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int = 1) -> Tensor:
+    def input_sum(self, dtype: torch.dtype, diagonal: bool, appended: int | None, pieces: int, total: Total) -> Tensor:
         geometry = self._geometry._replace(groups=self._geometry.groups * pieces)
         if diagonal or self._inputs.shape[1] % geometry.groups:
-            return super().input_sum(dtype, diagonal, appended, pieces)
+            return super().input_sum(dtype, diagonal, appended, pieces, total)
         products, sums = patch_moments(self._masked_images(dtype), geometry)
-        return (
-            products if appended is None else _border(F.pad(products, (0, 1, 0, 1)), sums, self.count_rows(), appended)
-        )
+        if appended is None:
+            return _added(total, products)
+        total = _bordered(total, sums, self.count_rows(), appended)
+        total[:, :-1, :-1].add_(products)
+        return total
 
-    def output_sum(self, d: Tensor, diagonal: bool, pieces: int = 1) -> Tensor:
+    def output_sum(self, d: Tensor, diagonal: bool, pieces: int, total: Total) -> Tensor:
         planes = self._by_channel(d).unflatten(2, (pieces, -1)).flatten(1, 2)
         if diagonal or not planes.is_contiguous() or self._positions < planes.shape[2]:
-            return super().output_sum(d, diagonal, pieces)
+            return super().output_sum(d, diagonal, pieces, total)
         # One product per example needs no transposed copy of d.
-        return (planes @ planes.mT).sum(0)
+        return _added(total, (planes @ planes.mT).sum(0))
 
     def _masked_images(self, dtype: torch.dtype) -> Tensor:
         return (self._inputs if self._read is None else self._inputs * self._read).to(dtype)
@@ -285,23 +308,24 @@ class ScaleCall(Call):
         return self.shift_gradients(d * widen(self._normalised()), batch_size)
 
 
-def second_moments(rows: Tensor, diagonal: bool, appended: int | None = None, count: Tensor | int = 0) -> Tensor:
-    """The sum of row row^T for each group, or its diagonal.
+def second_moments(
+    rows: Tensor, diagonal: bool, total: Total = None, appended: int | None = None, count: Tensor | int = 0
+) -> Tensor:
+    """`total` plus the sum of row row^T for each group, or its diagonal. Matrices are whole only after `mirror`.
 
     Unless `appended` is None, `count` of the rows end in that 0 or 1. The others must be zeros.
     """
-    _, groups, width = rows.shape
     if diagonal:
         squares = rows.square().sum(0)
         if appended is not None:
             squares = F.pad(squares, (0, 1))
             squares[:, -1] = count * appended
-        return squares
+        return _added(total, squares)
     if appended is None:
-        return gram(rows.transpose(0, 1))
-    products = rows.new_empty(groups, width + 1, width + 1)
-    gram(rows.transpose(0, 1), out=products[:, :-1, :-1])
-    return _border(products, rows.sum(0), count, appended)
+        return half_gram(rows.transpose(0, 1), total)
+    total = _bordered(total, rows.sum(0), count, appended)
+    half_gram(rows.transpose(0, 1), total[:, :-1, :-1])
+    return total
 
 
 def in_pieces(rows: Tensor, pieces: int) -> Tensor:
@@ -319,10 +343,19 @@ def _every(stride: int, d: Tensor) -> Tensor:
     return sample * math.sqrt(len(d) / len(sample))
 
 
-def _border(products: Tensor, sums: Tensor, count: Tensor | int, appended: int) -> Tensor:
-    products[:, -1, :-1] = products[:, :-1, -1] = appended * sums
-    products[:, -1, -1] = count * appended
-    return products
+def _added(total: Total, more: Tensor) -> Tensor:
+    return more if total is None else total.add_(more)
+
+
+def _bordered(total: Total, sums: Tensor, count: Tensor | int, appended: int) -> Tensor:
+    """`total` plus the last row and column, which the input that stands for a bias gives."""
+    groups, width = sums.shape
+    total = sums.new_zeros(groups, width + 1, width + 1) if total is None else total
+    if appended:
+        total[:, -1, :-1].add_(sums)
+        total[:, :-1, -1].add_(sums)
+        total[:, -1, -1].add_(count)
+    return total
 
 
 def _by_example(rows: Tensor, leading: torch.Size, batch_size: int) -> Tensor:

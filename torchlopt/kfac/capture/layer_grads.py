@@ -1,17 +1,18 @@
 """What one probe shows of one layer, and the gradients of single examples that follow from it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchlopt.kfac.capture.calls import Call, MatrixCall, ScaleCall
 from torchlopt.kfac.capture.layers import Layer
+from torchlopt.linalg import product
 
-_CHUNK_ELEMENTS = 2**22
+# On a CPU a stack of gradients should stay in the cache.
+_CHUNK_ELEMENTS, _CPU_CHUNK_ELEMENTS = 2**22, 2**18
 
 
 class LayerGrads(NamedTuple):
@@ -51,10 +52,7 @@ class LayerGrads(NamedTuple):
         """
         by_count = defaultdict(list)
         for call, d in self.matrix_calls():
-            a = call.input_rows(d.dtype)
-            if (value := appended_to(call, self.layer)) is not None:
-                a = F.pad(a, (0, 1), value=value)
-            pair = [call.by_example(rows, self.batch_size) for rows in (call.output_rows(d), a)]
+            pair = call.example_rows(d, appended_to(call, self.layer), self.batch_size)
             by_count[len(pair[0])].append(pair[::-1] if call.use.transposed else pair)
         for pairs in by_count.values():
             left, right = pairs[0] if len(pairs) == 1 else (torch.cat(side, 1) for side in zip(*pairs, strict=True))
@@ -66,19 +64,26 @@ class LayerGrads(NamedTuple):
         for pair in self.row_pairs():
             yield from _products(*pair)
 
-    def squared_gradients(self, rotate: Callable[[int, Tensor], Tensor] = lambda side, rows: rows) -> Tensor:
-        """The sum over examples of their squared gradients. `rotate(side, rows)` changes the basis of one side."""
-        squares = []
+    def squared_gradients(self, bases: Sequence[Tensor | None] = (None, None)) -> Tensor:
+        """The sum over examples of their squared gradients, in a basis for each side. None leaves a side as it is."""
+        total = None
         for stack in self.whole_gradients():
-            stack = rotate(1, stack.transpose(1, 2)).permute(0, 3, 2, 1)
-            squares.append(rotate(0, stack).permute(0, 2, 3, 1).square().sum(0))
+            total = _plus_squares(total, _in_bases(stack, *bases))
         for pair in self.row_pairs():
-            left, right = (rotate(side, rows) for side, rows in enumerate(pair))
-            if left.shape[1] == 1:
-                squares.append(torch.einsum("ntgi,ntgj->gij", left.square(), right.square()))
-            else:
-                squares.append(torch.as_tensor(sum(stack.square_().sum(0) for stack in _products(left, right))))
-        return sum(squares[1:], squares[0]).contiguous()
+            positions, late = pair[0].shape[1], list(bases)
+            rows = list(pair)
+            for side in range(2):
+                # With many positions, an example's gradient is smaller than its rows, and so cheaper to rotate.
+                if positions == 1 or 2 * positions <= pair[1 - side].shape[3]:
+                    rows[side], late[side] = _rotated(pair[side], bases[side]), None
+            if positions == 1:
+                left, right = (each[:, 0].square().transpose(0, 1) for each in rows)
+                total = product(left.mT, right) if total is None else total.add_(product(left.mT, right))
+                continue
+            for stack in _products(*rows):
+                total = _plus_squares(total, _in_bases(stack, *late))
+        assert total is not None
+        return total.contiguous()
 
 
 def appended_to(call: Call, layer: Layer) -> int | None:
@@ -87,6 +92,26 @@ def appended_to(call: Call, layer: Layer) -> int | None:
 
 
 def _products(left: Tensor, right: Tensor) -> Iterator[Tensor]:
-    examples = max(1, _CHUNK_ELEMENTS // (left.shape[2:].numel() * right.shape[3]))
-    for pair in zip(left.split(examples), right.split(examples), strict=True):
-        yield torch.einsum("ntgi,ntgj->ngij", *pair)
+    most = _CPU_CHUNK_ELEMENTS * torch.get_num_threads() if left.is_cpu else _CHUNK_ELEMENTS
+    examples = max(1, most // (left.shape[2:].numel() * right.shape[3]))
+    for first, second in zip(left.split(examples), right.split(examples), strict=True):
+        products = product(first.permute(0, 2, 3, 1).flatten(0, 1), second.transpose(1, 2).flatten(0, 1))
+        yield products.unflatten(0, (len(first), first.shape[2]))
+
+
+def _rotated(rows: Tensor, basis: Tensor | None) -> Tensor:
+    """Rows are (examples, positions, groups, size)."""
+    if basis is None:
+        return rows
+    return product(rows.flatten(0, 1).transpose(0, 1), basis).transpose(0, 1).unflatten(0, rows.shape[:2])
+
+
+def _in_bases(stack: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    stack = _rotated(stack.transpose(1, 2), right).permute(0, 3, 2, 1)
+    return _rotated(stack, left).permute(0, 2, 3, 1)
+
+
+def _plus_squares(total: Tensor | None, stack: Tensor) -> Tensor:
+    if total is None:
+        return stack.square().sum(0)
+    return total.addcmul_(stack[0], stack[0]) if len(stack) == 1 else total.add_(stack.square().sum(0))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchlopt.linalg import gram
+from torchlopt.linalg import gram, product
 
 # Below this width, products of strips are too thin to run at speed.
 _MIN_STRIP_WIDTH = 16
@@ -55,6 +55,19 @@ def patches(images: Tensor, geometry: ConvGeometry) -> Tensor:
     """Shape (examples * positions, groups, inputs), with inputs ordered like `weight.flatten(1)`."""
     rows = _rows(images, geometry)
     return rows.unflatten(-1, (math.prod(geometry.kernel), -1)).mT.flatten(-2)
+
+
+def patch_columns(images: Tensor, geometry: ConvGeometry, appended: int | None) -> Tensor:
+    """`patches` as (examples, groups, inputs, positions), in one copy. They end in `appended`, unless it is None."""
+    axes = len(geometry.kernel)
+    padded = F.pad(images, [side for sides in reversed(geometry.padding) for side in sides]).movedim(1, -1)
+    unfolded = _unfolded(padded, geometry, range(axes)).movedim(tuple(range(1, axes + 1)), tuple(range(-axes, 0)))
+    unfolded = unfolded.unflatten(1, (geometry.groups, -1))
+    width, positions = unfolded.shape[2:-axes].numel(), unfolded.shape[-axes:].numel()
+    columns = images.new_empty(len(images), geometry.groups, width + (appended is not None), positions)
+    columns[:, :, :width].view(unfolded.shape).copy_(unfolded)
+    columns[:, :, width:] = appended or 0
+    return columns
 
 
 def patch_moments(images: Tensor, geometry: ConvGeometry) -> tuple[Tensor, Tensor]:
@@ -112,7 +125,7 @@ def _moments_by_strips(images: Tensor, geometry: ConvGeometry) -> tuple[Tensor, 
     products = strips.new_empty(taps, width, taps, width)
     for gap in range(taps):
         first, last, shift = before, height - after - gap * dilation, gap * dilation
-        by_row = strips[first : max(first, last)].mT @ strips[first + shift : max(first, last) + shift]
+        by_row = product(strips[first : max(first, last)].mT, strips[first + shift : max(first, last) + shift])
         for tap in range(taps - gap):
             start = tap * dilation - first
             block = by_row[max(start, 0) : max(start + positions, 0)].sum(0)

@@ -12,7 +12,6 @@ from torch.autograd.graph import GradientEdge
 from torchlopt import _cuda_graph, _internals
 from torchlopt._precision import no_autocast, tf32_products, widen, working_dtype
 from torchlopt.kfac.blocks import EKFAC, Block, Kronecker
-from torchlopt.kfac.blocks.base import add_into
 from torchlopt.kfac.capture.calls import Call, MatrixCall
 from torchlopt.kfac.capture.graph import Upstream, find_upstream
 from torchlopt.kfac.capture.layer_grads import LayerGrads
@@ -34,6 +33,9 @@ class CurvatureEstimator:
         edges: Where calls were found.
         unseen: The tagged blocks that had to be measured from their gradient, for want of a call.
     """
+
+    # An optimizer learns EKFAC's basis only in its step.
+    _keeps_gradients = True
 
     def __init__(
         self, owner: object, blocks: Sequence[Block], params: Mapping[str, Tensor], settings: Settings, key: Generator
@@ -75,11 +77,17 @@ class CurvatureEstimator:
     @torch.no_grad()
     def finish(self) -> Sums:
         """Measure what is left, and return the batch's sums."""
+        self.flush()
+        self.sums.complete()
+        return self.sums
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Measure what is left."""
         device = next(iter(self.params.values())).device
         with no_autocast(device), tf32_products(device) if self._economises else nullcontext():
             self._measure()
             self._measure_inputs()
-        return self.sums
 
     def _find_targets(self, losses: Sequence[Terms], upstream: Upstream) -> list[tuple[Any, list[Any]]]:
         """What to differentiate with respect to, each with the calls or the key that its gradient belongs to."""
@@ -144,13 +152,17 @@ class CurvatureEstimator:
             is_whole = index in self._by_gradient and any(slot.key in gradients for slot in layer.slots)
             if not outputs and not is_whole:
                 continue
-            grads = LayerGrads(layer, outputs, layer.join(gradients) if is_whole else None, self._batch_size)
-            add_into(self.sums.blocks.setdefault(index, {}), block.measure(grads))
-            self._outputs.setdefault(index, {}).update(outputs)
-            if self._drops_filler and isinstance(block, Kronecker):
-                self._note_rows(grads)
-            if isinstance(block, EKFAC):
-                self.sums.kept.append((index, grads, 1.0))
+            self._take(index, LayerGrads(layer, outputs, layer.join(gradients) if is_whole else None, self._batch_size))
+
+    def _take(self, index: int, grads: LayerGrads) -> None:
+        """Measure one probe's gradients for one block."""
+        block = self._blocks[index]
+        block.measure(grads, self.sums.blocks.setdefault(index, {}))
+        self._outputs.setdefault(index, {}).update(grads.outputs)
+        if self._drops_filler and isinstance(block, Kronecker):
+            self._note_rows(grads)
+        if self._keeps_gradients and isinstance(block, EKFAC):
+            self.sums.kept.append((index, grads, 1.0))
 
     def _note_rows(self, grads: LayerGrads) -> None:
         for call, d in grads.matrix_calls():
@@ -164,4 +176,4 @@ class CurvatureEstimator:
             index, outputs = self._outputs.popitem()
             block, outputs = self._blocks[index], {restricted.get(call, call): d for call, d in outputs.items()}
             grads = LayerGrads(block.layer, outputs, None, self._batch_size)
-            add_into(self.sums.blocks[index], block.measure_inputs(grads))
+            block.measure_inputs(grads, self.sums.blocks[index])

@@ -11,6 +11,7 @@ from torchlopt._distributed import Ranks
 from torchlopt.kfac.blocks.base import INPUT, Block, Tensors, add_into, diagonals
 from torchlopt.kfac.capture.layer_grads import LayerGrads
 from torchlopt.kfac.curvature.linearisation import Linearisation
+from torchlopt.linalg import mirror
 
 
 @dataclass
@@ -35,6 +36,13 @@ class Sums:
     count: int = 0
     linearisations: list[tuple[Linearisation, float]] = field(default_factory=list)
     kept: list[tuple[int, LayerGrads, float]] = field(default_factory=list)
+
+    def complete(self) -> None:
+        """Fill in the halves of the symmetric matrices that measuring left out."""
+        for sums in self.blocks.values():
+            for name, value in sums.items():
+                if value.ndim == 3 and name != "D":
+                    mirror(value)
 
     def absorb(self, other: "Sums") -> None:
         """Take in further passes. `other` is used up."""

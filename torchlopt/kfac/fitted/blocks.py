@@ -21,14 +21,14 @@ class FittedBlock:
     factors: Tensors
 
     @classmethod
-    def of(cls, block: Block, state: BlockState, layer: Layer) -> "FittedBlock":
-        """A copy of what `block` has measured."""
+    def of(cls, block: Block, state: BlockState, layer: Layer, copy: bool) -> "FittedBlock":
+        """What `block` has measured."""
         factors = {name: state[name] for name in "DM" if name in state}
         if isinstance(block, Kronecker):
             factors = block.whole_factors(state)
         if isinstance(block, EKFAC) and state["scales_weight"]:
             factors |= {name: state[name] for name in ("scales", "A_vectors", "G_vectors") if name in state}
-        return cls(layer, {name: value.clone() for name, value in factors.items()})
+        return cls(layer, {name: value.clone() if copy else value for name, value in factors.items()})
 
     @property
     def like(self) -> Tensor:

@@ -80,7 +80,9 @@ class FittedCurvature:
         return self._by_parameter(draw)
 
     @classmethod
-    def _of_blocks(cls, curvature: ModelCurvature, states: Sequence[BlockState]) -> "FittedCurvature":
+    def _of_blocks(
+        cls, curvature: ModelCurvature, states: Sequence[BlockState], copy: bool = True
+    ) -> "FittedCurvature":
         def named(slot: Slot | None) -> Slot | None:
             return slot and slot._replace(key=curvature.names[slot.key])
 
@@ -89,7 +91,7 @@ class FittedCurvature:
             for each in curvature.blocks
         ]
         shapes = {curvature.names[key]: param.shape for key, param in curvature.params.items()}
-        return cls(list(map(FittedBlock.of, curvature.blocks, states, layers)), shapes)
+        return cls([FittedBlock.of(*each, copy) for each in zip(curvature.blocks, states, layers, strict=True)], shapes)
 
     def _by_parameter(self, compute: Callable[[FittedBlock], Tensor]) -> dict[str, Tensor]:
         found = []
