@@ -60,8 +60,8 @@ def patches(images: Tensor, geometry: ConvGeometry) -> Tensor:
 def patch_columns(images: Tensor, geometry: ConvGeometry, appended: int | None) -> Tensor:
     """`patches` as (examples, groups, inputs, positions), in one copy. They end in `appended`, unless it is None."""
     axes = len(geometry.kernel)
-    padded = F.pad(images, [side for sides in reversed(geometry.padding) for side in sides]).movedim(1, -1)
-    unfolded = _unfolded(padded, geometry, range(axes)).movedim(tuple(range(1, axes + 1)), tuple(range(-axes, 0)))
+    unfolded = _unfolded(_padded_planes(images, geometry), geometry, range(axes))
+    unfolded = unfolded.movedim(tuple(range(1, axes + 1)), tuple(range(-axes, 0)))
     unfolded = unfolded.unflatten(1, (geometry.groups, -1))
     width, positions = unfolded.shape[2:-axes].numel(), unfolded.shape[-axes:].numel()
     columns = images.new_empty(len(images), geometry.groups, width + (appended is not None), positions)
@@ -118,19 +118,21 @@ def _moments_by_strips(images: Tensor, geometry: ConvGeometry) -> tuple[Tensor, 
     For a kernel of height k, this is 1/k of the arithmetic and of the memory.
     """
     axes, taps, dilation = len(geometry.kernel), geometry.kernel[0], geometry.dilation[0]
-    unfolded = _unfolded(_padded(images, geometry), geometry, range(1, axes)).movedim(axes + 1, -1).transpose(0, 1)
-    strips = unfolded.flatten(axes + 1).flatten(1, axes).contiguous()
-    height, _, width = strips.shape
+    unfolded = _unfolded(_padded_planes(images, geometry), geometry, range(1, axes))
+    # By image row, the other axes' taps and the channels against the examples and the other axes' positions.
+    order = 1, *range(axes + 2, 2 * axes + 1), axes + 1, 0, *range(2, axes + 1)
+    strips = unfolded.permute(order).contiguous().flatten(axes + 1).flatten(1, axes)
+    height, width, _ = strips.shape
     positions, (before, after) = height - dilation * (taps - 1), geometry.padding[0]
     products = strips.new_empty(taps, width, taps, width)
     for gap in range(taps):
         first, last, shift = before, height - after - gap * dilation, gap * dilation
-        by_row = product(strips[first : max(first, last)].mT, strips[first + shift : max(first, last) + shift])
+        by_row = product(strips[first : max(first, last)], strips[first + shift : max(first, last) + shift].mT)
         for tap in range(taps - gap):
             start = tap * dilation - first
             block = by_row[max(start, 0) : max(start + positions, 0)].sum(0)
             products[tap, :, tap + gap], products[tap + gap, :, tap] = block, block.T
-    row_sums = strips.sum(1)
+    row_sums = strips.sum(2)
     sums = torch.cat([row_sums[tap * dilation :][:positions].sum(0) for tap in range(taps)])
     return products.view(1, taps * width, taps * width), sums.unsqueeze(0)
 
@@ -143,6 +145,11 @@ def _padded(images: Tensor, geometry: ConvGeometry) -> Tensor:
     padded = last.new_zeros(len(last), *(size + sum(sides) for size, sides in axes), last.shape[-1])
     padded[:, *(slice(before, before + size) for size, (before, _) in axes)] = last
     return padded
+
+
+def _padded_planes(images: Tensor, geometry: ConvGeometry) -> Tensor:
+    """As `_padded`, but the channels come last only in the shape."""
+    return F.pad(images, [side for sides in reversed(geometry.padding) for side in sides]).movedim(1, -1)
 
 
 def _unfolded(padded: Tensor, geometry: ConvGeometry, axes: range) -> Tensor:

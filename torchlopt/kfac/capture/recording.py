@@ -81,12 +81,15 @@ class LayerRecorder(TorchFunctionMode):
             return recurrent.run_layers(self.watched, recurrent.LAYERS[func], *args)
         if func in recurrent.CELLS and self._watches(args) and not kwargs:
             return recurrent.run_cell(self.watched, recurrent.CELLS[func], *args)
-        y, find_calls = func(*args, **kwargs), self._operations[func]
+        y, find_calls = self._compute(func, args, kwargs), self._operations[func]
         if find_calls and isinstance(y, Tensor) and y.requires_grad:
             found = find_calls(self.watched, y, *args, **kwargs)
             for call in [found] if isinstance(found, Call) else found or ():
                 self.watched.keep(y, call)
         return y
+
+    def _compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
 
     def _watches(self, args: Sequence[Any]) -> bool:
         is_recordable = torch.is_grad_enabled() and not _internals.is_checkpointing()

@@ -15,8 +15,11 @@ _BATCH_ELEMENTS = 2**24
 _RETRIES = (0.0, 1e-6, 1e-3)
 
 
-def decompose(wanted: Sequence[Decomposition], ranks: Ranks) -> list[list[Tensor] | None]:
-    """The results of each decomposition, the same on every rank. None for one that failed every try."""
+def decompose(wanted: Sequence[Decomposition], ranks: Ranks, precise: bool = False) -> list[list[Tensor] | None]:
+    """The results of each decomposition, the same on every rank. None for one that failed every try.
+
+    If `precise`, even the first try is in float64. The results have the matrices' dtype either way.
+    """
     owners = _share_out([len(job.matrices) * job.matrices.shape[1] ** 3 for job in wanted], ranks.size)
     batches = defaultdict(list)
     for index, job in enumerate(wanted):
@@ -27,7 +30,7 @@ def decompose(wanted: Sequence[Decomposition], ranks: Ranks) -> list[list[Tensor
         limit = max(1, _BATCH_ELEMENTS // shape.numel())
         for start in range(0, len(indices), limit):
             batch = indices[start : start + limit]
-            results.update(zip(batch, _run_batch([wanted[index] for index in batch]), strict=True))
+            results.update(zip(batch, _run_batch([wanted[index] for index in batch], precise), strict=True))
     for index, job in enumerate(wanted):
         if index not in results:
             results[index] = _failed(job.matrices, job.shift)
@@ -60,9 +63,12 @@ def _share_out(costs: Sequence[int], count: int) -> list[int]:
     return owners
 
 
-def _run_batch(jobs: Sequence[Decomposition]) -> list[list[Tensor]]:
+def _run_batch(jobs: Sequence[Decomposition], precise: bool) -> list[list[Tensor]]:
     shifts = [job.shift for job in jobs if job.shift is not None]
-    stacked = _attempt(torch.cat([job.matrices for job in jobs]), torch.cat(shifts) if shifts else None, 0.0)
+    matrices, shift = torch.cat([job.matrices for job in jobs]), torch.cat(shifts) if shifts else None
+    if precise:
+        matrices, shift = in_float64(matrices), None if shift is None else in_float64(shift)
+    stacked = _attempt(matrices, shift, 0.0)
     results, firsts = [], [list(parts) for parts in zip(*(tensor.chunk(len(jobs)) for tensor in stacked), strict=True)]
     for job, first, is_finite in zip(jobs, firsts, _are_finite(firsts), strict=True):
         found = first if is_finite else _retried(job)

@@ -1,24 +1,29 @@
 """`FittedBlock`: one layer's share of a fitted curvature, with its eigenvalues and its basis."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from torchlopt._distributed import ALONE
 from torchlopt.kfac.blocks import EKFAC, Block, Kronecker
-from torchlopt.kfac.blocks.base import BlockState, Tensors
+from torchlopt.kfac.blocks.base import BlockState, Decomposition, Tensors
 from torchlopt.kfac.blocks.eigenbasis import Eigenbasis
 from torchlopt.kfac.capture.layers import Layer
-from torchlopt.kfac.curvature.inversion import in_float64
+from torchlopt.kfac.curvature.inversion import decompose
 
 
 @dataclass
 class FittedBlock:
-    """`factors` hold "A" and "G", or "D", or "M". Beside "A" and "G", EKFAC has "scales" and their basis."""
+    """`factors` hold "A" and "G", or "D", or "M". Beside "A" and "G", EKFAC has "scales" and their basis.
+
+    `basis` and `is_singular` read the `spectra`, which `diagonalise` fills.
+    """
 
     layer: Layer
     factors: Tensors
+    spectra: Tensors = field(default_factory=dict)
 
     @classmethod
     def of(cls, block: Block, state: BlockState, layer: Layer, copy: bool) -> "FittedBlock":
@@ -38,26 +43,32 @@ class FittedBlock:
     @property
     def basis(self) -> Eigenbasis:
         """That of a full block takes the layer's matrices as one column."""
-        entries = self._spectra
+        entries = self.spectra
         if "M" in self.factors:
             return Eigenbasis(entries["M_vectors"], None, entries["M_values"].unsqueeze(2))
         return Eigenbasis.of(self.layer, entries, entries.get("scales", entries.get("D")))
 
     def is_singular(self) -> bool:
         """Whether an eigenvalue is 0, to the rounding of the factor that it comes from."""
-        spectra = [each for name, each in self._spectra.items() if name.endswith(("_values", "D", "scales"))]
+        spectra = [each for name, each in self.spectra.items() if name.endswith(("_values", "D", "scales"))]
         rounding = torch.finfo(self.like.dtype).eps if "D" not in self.factors else 0
         return any(bool((each <= rounding * each.amax(-1, keepdim=True)).any()) for each in spectra if each.numel())
 
-    @functools.cached_property
-    def _spectra(self) -> Tensors:
-        if self.factors.keys() & {"D", "scales"}:
-            return self.factors
-        found = {}
-        for name in self.factors.keys() & {"A", "G", "M"}:
-            found[f"{name}_values"] = factor = self.factors[name]
+
+def diagonalise(blocks: Sequence[FittedBlock]) -> None:
+    """Fill the `spectra` of `blocks`. Factors of equal size are decomposed together."""
+    wanted = []
+    for block in blocks:
+        if block.factors.keys() & {"D", "scales"}:
+            block.spectra = block.factors
+            continue
+        for name in sorted(block.factors.keys() & {"A", "G", "M"}):
+            block.spectra[f"{name}_values"] = factor = block.factors[name]
             if factor.ndim == 3:
-                # In float32 the solver may not converge on a factor of low rank.
-                values, vectors = torch.linalg.eigh(in_float64(factor))
-                found |= {f"{name}_values": values.clamp_min(0).to(factor), f"{name}_vectors": vectors.to(factor)}
-        return found
+                wanted.append((block, Decomposition(factor, None, (f"{name}_values", f"{name}_vectors"))))
+    # Float32 would take half the time, and make an inverse product about a hundred times less accurate.
+    results = decompose([job for _, job in wanted], ALONE, precise=True)
+    for (block, job), found in zip(wanted, results, strict=True):
+        if found is None:
+            raise torch.linalg.LinAlgError(f"A factor of {block.layer.lead.key!r} could not be diagonalised.")
+        block.spectra.update(zip(job.into, found, strict=True))

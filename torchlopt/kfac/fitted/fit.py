@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,10 @@ from torchlopt.kfac.blocks import EKFAC, Block
 from torchlopt.kfac.blocks.base import BlockState, Tensors
 from torchlopt.kfac.capture.graph import forget
 from torchlopt.kfac.capture.layer_grads import LayerGrads
-from torchlopt.kfac.capture.recording import LayerRecorder
 from torchlopt.kfac.curvature.estimator import CurvatureEstimator
 from torchlopt.kfac.curvature.model import ModelCurvature
 from torchlopt.kfac.curvature.sums import Sums
+from torchlopt.kfac.fitted.dense import FitRecorder
 from torchlopt.kfac.fitted.matrix import FittedCurvature
 from torchlopt.kfac.fitted.passes import NO_BATCHES, Batch, evaluating, parts_of, unwrapped
 from torchlopt.kfac.fitted.progress import counted
@@ -168,8 +169,12 @@ class _Fit:
     @torch.enable_grad()
     def _measure(self, batch: Batch, estimator: CurvatureEstimator) -> float:
         """The batch's weight. Its loss is multiplied by that, so that the batches' sums add up."""
-        with LayerRecorder(self, self.curvature.tagged, self._model) as recorder:
+        with ExitStack() as recording:
+            recorder = recording.enter_context(FitRecorder(self, self.curvature.tagged, self._model))
             output = batch.output_of(self._model)
+            if not callable(self._objective.loss) and self._objective.output_fn is None:
+                # Nothing of the user's is left to record, and the recorder slows each operation.
+                recording.close()
             found = self._objective.of_batch(output, batch.y, recorder.loss_calls, recorder.losses, batch.size)
         weight = found[0][1].divisor if found else 0.0
         with no_autocast(self._device):

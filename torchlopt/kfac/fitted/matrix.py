@@ -1,5 +1,6 @@
 """`FittedCurvature`: a block-diagonal curvature matrix to compute with."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ from torchlopt.kfac.blocks.base import BlockState
 from torchlopt.kfac.capture.layers import Slot, by_parameter
 from torchlopt.kfac.curvature.model import ModelCurvature
 from torchlopt.kfac.fitted import files
-from torchlopt.kfac.fitted.blocks import FittedBlock
+from torchlopt.kfac.fitted.blocks import FittedBlock, diagonalise
 from torchlopt.kfac.fitted.vectors import check_vector
 
 
@@ -63,7 +64,7 @@ class FittedCurvature:
     def logdet(self, damping: float = 0.0) -> Tensor:
         """The log of the determinant of `F + damping * I`."""
         self._check_damping(damping, must_be_definite=True)
-        parts = [(block.basis.values + damping).log().sum() for block in self._blocks]
+        parts = [(block.basis.values + damping).log().sum() for block in self._diagonalised]
         return torch.stack([part.to(parts[0]) for part in parts]).sum()
 
     def sample(self, generator: Generator, damping: float = 0.0) -> dict[str, Tensor]:
@@ -93,15 +94,20 @@ class FittedCurvature:
         shapes = {curvature.names[key]: param.shape for key, param in curvature.params.items()}
         return cls([FittedBlock.of(*each, copy) for each in zip(curvature.blocks, states, layers, strict=True)], shapes)
 
+    @functools.cached_property
+    def _diagonalised(self) -> list[FittedBlock]:
+        diagonalise(self._blocks)
+        return self._blocks
+
     def _by_parameter(self, compute: Callable[[FittedBlock], Tensor]) -> dict[str, Tensor]:
         found = []
-        for block in self._blocks:
+        for block in self._diagonalised:
             with no_autocast(block.like.device), full_precision_products(block.like.device):
                 found.append((block.layer, compute(block).reshape(block.layer.shape)))
         return {name: each.contiguous() for name, each in by_parameter(found, self._shapes).items()}
 
     def _check_damping(self, damping: float, must_be_definite: bool) -> None:
         check_not_negative("damping", damping)
-        for block in self._blocks if must_be_definite and not damping else ():
+        for block in self._diagonalised if must_be_definite and not damping else ():
             if block.is_singular():
                 raise ValueError(f"The block of {block.layer.lead.key!r} is singular. Pass a damping above 0.")
