@@ -2,15 +2,20 @@
 
     pip install --no-deps curvlinops-for-pytorch==3.0.1 einconv einops linear_operator
     python benchmarks/kfac_fit.py [MODEL ...]
+    python benchmarks/kfac_fit.py --memory
 
 Both take the empirical Fisher, which has no noise, and damp exactly, so that their values can be compared.
+`--memory` gives the peak memory of a fit of distilgpt2, which it downloads. It needs Linux.
 """
 
 import argparse
 import itertools
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import curvlinops
@@ -38,6 +43,12 @@ def convnet(*channels: int) -> nn.Module:
     return nn.Sequential(*(layer for layer in layers if not isinstance(layer, nn.BatchNorm2d)))
 
 
+def strided_convnet(*channels: int) -> nn.Module:
+    convs = [nn.Conv2d(a, b, 3, 1 + (a != b), 1, bias=False) for a, b in itertools.pairwise((3, *channels))]
+    body = (layer for conv in convs for layer in (conv, nn.GELU()))
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels[-1], 10))
+
+
 def classes(*shape: int) -> tuple[Tensor, Tensor]:
     return torch.randn(shape), torch.randint(10, shape[:1])
 
@@ -52,6 +63,11 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[], tuple[Tensor, Tens
     "transformer": (lambda: transformer(128), lambda: tokens(16)),
     "small_mlp": (lambda: networks.mlp([64, 64, 64, 10]), lambda: classes(128, 64)),
     "wide_transformer": (lambda: transformer(384), lambda: tokens(8)),
+    # The library was not tuned on these.
+    "deep_mlp": (lambda: networks.mlp([200, *[300] * 6, 10]), lambda: classes(2000, 200)),
+    "wide_mlp": (lambda: networks.mlp([1500, 2000, 1000, 10]), lambda: classes(1000, 1500)),
+    "strided_convnet": (lambda: strided_convnet(24, 24, 48, 48, 96, 96), lambda: classes(24, 3, 64, 64)),
+    "small_transformer": (lambda: transformer(48), lambda: tokens(6)),
 }
 
 
@@ -90,16 +106,67 @@ def race(name: str, corrected: bool, turns: int) -> tuple[float, float, float]:
     return min(seconds[ours]), min(seconds[theirs]), float(difference)
 
 
+def resident(field: str) -> float:
+    """An entry of this process's status, in MB."""
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def peak(job: str, rows: int, length: int) -> tuple[float, float, float]:
+    """The MB that distilgpt2 and `job` take at most, the MB of the factors, and the job's seconds."""
+    from transformers import GPT2LMHeadModel
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    before, size = resident("VmRSS"), 0
+    model: Any = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    model.config.use_cache = False
+    batches = [(text[:, :-1], text[:, 1:]) for text in torch.randint(model.config.vocab_size, (3, rows, length + 1))]
+    start = time.thread_time()
+    if job == "training":
+        # Plain SGD has no state, so no training step is smaller.
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+        for x, y in batches:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x).logits.flatten(0, 1), y.flatten()).backward()
+            optimizer.step()
+    else:
+        curvature = kfac.fit_curvature(model, batches)
+    most, seconds = resident("VmHWM") - before, time.thread_time() - start
+    if job != "training":
+        size = sum(each.nbytes for block in curvature.factors.values() for each in block.values())
+    return most, size / 1e6, seconds
+
+
+def compare_memory(rows: int, length: int) -> None:
+    """Each job has a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        step, _, _ = pool.submit(peak, "training", rows, length).result()
+        fit, factors, seconds = pool.submit(peak, "fitting", rows, length).result()
+    print(f"{rows} x {length} tokens: the fit takes {fit:.0f} MB and {seconds:.1f} s, a training step {step:.0f} MB.")
+    print(f"The factors are {factors:.0f} MB. The fit exceeds the step by {(fit - step) / factors:.2f} times that.")
+
+
+def compare_speed(names: list[str], turns: int) -> None:
+    ratios = []
+    for name, corrected in itertools.product(names, (False, True)):
+        own, other, difference = race(name, corrected, turns)
+        ratios.append(other / own)
+        kind = "EKFAC" if corrected else "K-FAC"
+        times = f"{own:.3f} s against {other:.3f} s, {ratios[-1]:.2f} times"
+        print(f"{name}, {kind}: {times}; values differ by {difference:.0e}", flush=True)
+    print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--turns", type=int, default=3)
-    given, ratios = parser.parse_args(), []
+    parser.add_argument("--memory", action="store_true")
+    given = parser.parse_args()
     torch.set_num_threads(1)
-    for name, corrected in itertools.product(given.models, (False, True)):
-        own, other, difference = race(name, corrected, given.turns)
-        ratios.append(other / own)
-        kind = "EKFAC" if corrected else "K-FAC"
-        times = f"{own:.3f} s against {other:.3f} s, {ratios[-1]:.2f} times"
-        print(f"{name}, {kind}: {times}; values differ by {difference:.0e}")
-    print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}")
+    if given.memory:
+        compare_memory(2, 128)
+        compare_memory(4, 256)
+    else:
+        compare_speed(given.models, given.turns)

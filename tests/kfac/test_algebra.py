@@ -10,9 +10,9 @@ from tests.helpers import randn
 from tests.kfac.forms import close
 from torchlopt._distributed import ALONE
 from torchlopt.kfac.blocks.base import Decomposition
-from torchlopt.kfac.capture.patches import ConvGeometry, patch_moments, patches
+from torchlopt.kfac.capture.patches import ConvGeometry, patch_columns, patch_moments, patches
 from torchlopt.kfac.curvature.inversion import decompose
-from torchlopt.linalg import gram, product
+from torchlopt.linalg import gram, half_gram, mirror, product
 
 
 def pairs(low, high):
@@ -25,6 +25,7 @@ def test_patches_and_their_moments_are_unfolds(kernel, stride, padding, dilation
     images, window = randn(2, channels, *size), ConvGeometry.of(torch.empty(1, 1, *kernel), stride, padding, dilation)
     rows = F.unfold(images, kernel, dilation, padding, stride).mT.flatten(0, 1)
     close(patches(images, window)[:, 0], rows)
+    close(patch_columns(images, window, 1)[:, 0].mT.flatten(0, 1), F.pad(rows, (0, 1), value=1))
     close(patch_moments(images, window), ((rows.T @ rows)[None], rows.sum(0)[None]))
 
 
@@ -32,6 +33,26 @@ def test_patches_and_their_moments_are_unfolds(kernel, stride, padding, dilation
 def test_gram_by_strips_is_the_plain_product(width):
     rows = randn(1, 70, width)
     close(gram(rows), rows.mT @ rows)
+
+
+@pytest.mark.parametrize("width", [100, 255, 256, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_halves_of_any_height_add_up_to_the_gram(width, dtype):
+    rows, total = randn(1, 1500, width).to(dtype), None
+    for part in rows.split([1100, 0, 3, 397], 1):
+        total = half_gram(part, total)
+    expected = rows.double().mT @ rows.double()
+    torch.testing.assert_close(mirror(total).double(), expected, rtol=0, atol=2e4 * torch.finfo(dtype).eps)
+
+
+def test_a_large_product_can_be_differentiated_and_mapped():
+    left, right = (randn(2, 400, 400, seed=seed).float() / 20 for seed in range(2))
+    expected = left @ right
+    torch.testing.assert_close(product(left, right), expected)
+    torch.testing.assert_close(torch.vmap(product)(left[:, None], right[:, None])[:, 0], expected)
+    torch.testing.assert_close(torch.func.jvp(lambda x: product(x, right), (left,), (left,))[1], expected)
+    (gradient,) = torch.autograd.grad(product(left.requires_grad_(), right), left, right)
+    torch.testing.assert_close(gradient, right @ right.mT)
 
 
 def inverse_of(matrices, shift):

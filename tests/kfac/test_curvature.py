@@ -1,15 +1,21 @@
 """The curvature as an object, against dense algebra and curvlinops."""
 
+import copy
+import itertools
+import sys
+
 import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.helpers import assert_same, randn, seeded, small_model
 from tests.kfac.forms import Apply, built, close, dense_curvature
 from tests.kfac.test_drop_in import batch, train
 from torchlopt import KFAC, kfac
+from torchlopt.kfac.fitted import progress
 
 
 def flat(vector):
@@ -133,6 +139,99 @@ def test_it_matches_curvlinops(make, criterion, block):
     close(flat(ours.multiply(vector)), theirs @ flat(vector), 1e-8)
 
 
+def relative_error(found, expected):
+    return float((found.double() - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("positions", [1, 3, 200])
+def test_a_wide_layer_in_float32_has_the_factors_and_scales_of_its_rows(positions):
+    model, count = built(lambda: nn.Linear(300, 270)).float(), 600 // positions
+    x, y = randn(count, positions, 300).float(), randn(count, positions, 270, seed=1).float()
+    batches = list(zip(x.split([count - 1, 1]), y.split([count - 1, 1]), strict=True))
+    options = {"reduction": "sum", "layer_tag_to_block_cls": {"dense": kfac.EKFAC}}
+    found = kfac.fit_curvature(model, batches, "mse", "fisher_empirical", **options).factors["weight"]
+    a, d = F.pad(x, (0, 1), value=1).double(), 2 * (model(x).detach() - y).double()
+    rows, outputs = a.flatten(0, 1), d.flatten(0, 1)
+    assert relative_error(found["A"][0], rows.T @ rows / 600) < 1e-6
+    assert relative_error(found["G"][0], outputs.T @ outputs) < 1e-6
+    pairs = zip(d @ found["G_vectors"].double(), a @ found["A_vectors"].double(), strict=True)
+    assert relative_error(found["scales"][0], sum((left.T @ right).square() for left, right in pairs)) < 1e-5
+
+
+class Wide(nn.Module):
+    """Its layers are large enough for oneDNN in float32. In float64 they run as they are written."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.first, self.second, self.use = nn.Linear(256, 256), nn.Linear(256, 256), use
+
+    def forward(self, x):
+        return self.use(self.second, self.first(x).tanh())
+
+
+def with_its_derivative(layer, h):
+    y = layer(h).tanh()
+    return y + torch.autograd.grad(y.sum(), h, create_graph=True)[0]
+
+
+@pytest.mark.filterwarnings("ignore:The parameter")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer, h: layer(h).mul_(2).tanh_(),
+        lambda layer, h: torch.addmm(layer.bias, h.flatten(0, 1), layer.weight.T).view_as(h),
+        lambda layer, h: F.linear(h, 2 * layer.weight, 3 * layer.bias),
+        lambda layer, h: checkpoint(layer, h, use_reentrant=False),
+        lambda layer, h: torch.vmap(lambda scale: scale * layer(h))(h.new_ones(2)).sum(0),
+        with_its_derivative,
+    ],
+    ids=["in place", "addmm", "derived weight", "checkpoint", "vmap", "derivative"],
+)
+def test_large_layers_in_float32_have_the_factors_of_float64(use):
+    model, x, y = built(lambda: Wide(use)), randn(8, 40, 256), randn(8, 40, 256, seed=1)
+    expected = kfac.fit_curvature(model, [(x, y)], "mse", "fisher_empirical").factors
+    found = kfac.fit_curvature(
+        copy.deepcopy(model).float(), [(x.float(), y.float())], "mse", "fisher_empirical"
+    ).factors
+    for layer, name in itertools.product(expected, "AG"):
+        assert relative_error(found[layer][name], expected[layer][name]) < 1e-5
+
+
+def test_an_inverse_in_float32_is_as_accurate_as_its_factors():
+    model, x = built(lambda: nn.Linear(300, 2, bias=False)).float(), randn(2000, 300).relu().float()
+    curvature, vector = exact(model, x, torch.zeros(2000, 2)), randn(2, 300, seed=1)
+    expected = torch.linalg.solve(x.double().T @ x.double() / 2000 + 1e-6 * torch.eye(300), vector.T).T
+    assert relative_error(curvature.multiply({"weight": vector}, 1e-6, -1)["weight"], expected) < 3e-6
+
+
+def test_a_layer_that_no_batch_reaches_has_a_block_of_zeros():
+    model = built(lambda: Wide(lambda layer, h: h))
+    curvature = exact(model, randn(2, 256), randn(2, 256), layer_tag_to_block_cls={"dense": kfac.EKFAC})
+    vector = some_vector(model)
+    close(curvature.multiply(vector, damping=0.5, power=-1)["second.weight"], 2 * vector["second.weight"])
+
+
+def test_a_bar_counts_the_batches_of_each_pass(capsys):
+    options = {"progress": True, "layer_tag_to_block_cls": {"dense": kfac.EKFAC}}
+    exact(deep_linear(), randn(9, 5), randn(9, 3), sizes=3, **options)
+    out, err = capsys.readouterr()
+    last = [line.split("\r")[-1].split(",")[0] for line in err.split("\n")]
+    assert last == [f"{title}: [{'#' * 20}] 3/3 batches" for title in ("Factors", "Eigenvalues")] + [""]
+    assert not out
+
+
+@pytest.mark.parametrize(
+    ("choice", "is_terminal", "tick", "is_shown"),
+    [(None, True, 1, True), (None, True, 0, False), (None, False, 1, False), (False, True, 1, False)],
+)
+def test_by_default_only_a_long_fit_on_a_terminal_has_a_bar(choice, is_terminal, tick, is_shown, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(progress, "monotonic", itertools.count(0, tick).__next__)
+    exact(deep_linear(), randn(9, 5), randn(9, 3), sizes=3, progress=choice)
+    shown = capsys.readouterr().err
+    assert "Factors: 3 batches" in shown if is_shown else not shown
+
+
 def fitted():
     return exact(deep_linear(), randn(9, 5), randn(9, 3))
 
@@ -157,6 +256,7 @@ def changed(**entries):
         (lambda: exact(deep_linear(), randn(9, 5), randn(9)), r"Targets of shape \(9,\)"),
         (lambda: exact(deep_linear(), randn(9, 5) * torch.inf, randn(9, 3)), "not finite"),
         (lambda: kfac.fit_curvature(small_model(), [], damping=1), "unknown argument 'damping'"),
+        (lambda: kfac.fit_curvature(small_model(), [], progress="no"), "progress must be .*'no'"),
         (lambda: kfac.fit_curvature(Apply(print), []), "No parameter"),
     ],
 )

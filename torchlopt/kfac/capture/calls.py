@@ -1,6 +1,7 @@
 """Recorded calls of layers. Each turns its input a, and a probe's gradient d at its output, into rows."""
 
 import copy
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from torchlopt.linalg import half_gram
 
 # The patches of one image are much alike.
 _FEWEST_IMAGES = 16
+_CPU_SQUARES = 2**20
 # A sum so far, which is added to in place, or None before the first term.
 Total: TypeAlias = Tensor | None
 
@@ -316,7 +318,9 @@ def second_moments(
     Unless `appended` is None, `count` of the rows end in that 0 or 1. The others must be zeros.
     """
     if diagonal:
-        squares = rows.square().sum(0)
+        # The squares of a language model's output gradients would be as large as its logits.
+        parts = rows.split(max(1, _CPU_SQUARES // max(rows.shape[1:].numel(), 1))) if rows.is_cpu else [rows]
+        squares = functools.reduce(torch.add, (part.square().sum(0) for part in parts))
         if appended is not None:
             squares = F.pad(squares, (0, 1))
             squares[:, -1] = count * appended

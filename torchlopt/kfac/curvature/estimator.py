@@ -56,8 +56,8 @@ class CurvatureEstimator:
         self._batch_size = 1
 
     @torch.no_grad()
-    def add(self, losses: Sequence[Terms], batch_size: int) -> None:
-        """Backpropagate the probes of `losses`, whose graph must still be whole."""
+    def add(self, losses: Sequence[Terms], batch_size: int, is_last: bool = False) -> None:
+        """Backpropagate the probes of `losses`, whose graph must still be whole. If it `is_last`, it may free that."""
         self._batch_size = max(batch_size, 1)
         upstream = find_upstream(self._owner, [terms.edge for terms in losses])
         targets = self._find_targets(losses, upstream)
@@ -68,10 +68,11 @@ class CurvatureEstimator:
             self.sums.loss_scale += float(total) if _cuda_graph.may_read(total.device) else total
             self.sums.terms += sum(terms.effective_count() for terms in losses)
             if not is_exact(self._mode):
-                self._backpropagate(losses, [single_probe(self._mode, terms, self._key) for terms in losses], targets)
+                probes = [single_probe(self._mode, terms, self._key) for terms in losses]
+                self._backpropagate(losses, probes, targets, retain_graph=not is_last)
                 return
             for terms, probe in exact_probes(self._mode, losses):
-                self._backpropagate([terms], [probe], targets)
+                self._backpropagate([terms], [probe], targets, retain_graph=True)
                 self._measure()
 
     @torch.no_grad()
@@ -120,7 +121,11 @@ class CurvatureEstimator:
         return [target for target in at_edges if target[1]] + [(self.params[key], [key]) for key in keys]
 
     def _backpropagate(
-        self, losses: Sequence[Terms], probes: Sequence[Tensor], targets: Sequence[tuple[Any, list[Any]]]
+        self,
+        losses: Sequence[Terms],
+        probes: Sequence[Tensor],
+        targets: Sequence[tuple[Any, list[Any]]],
+        retain_graph: bool,
     ) -> None:
         gain = None
         if any(getattr(name, "dtype", None) == torch.float16 for _, names in targets for name in names):
@@ -128,7 +133,7 @@ class CurvatureEstimator:
             gain = torch.stack([terms.c.max() for terms in losses]).max().clamp_min(1e-30).rsqrt()
             probes = [probe * gain for probe in probes]
         edges, inputs = [terms.edge for terms in losses], [target for target, _ in targets]
-        found = torch.autograd.grad(edges, inputs, probes, retain_graph=True, allow_unused=True)
+        found = torch.autograd.grad(edges, inputs, probes, retain_graph=retain_graph, allow_unused=True)
         for (_, names), gradient in zip(targets, found, strict=True):
             if gradient is not None:
                 gradient = gradient.to_dense() if gain is None else widen(gradient.to_dense()) / gain

@@ -178,12 +178,12 @@ class _Fit:
             found = self._objective.of_batch(output, batch.y, recorder.loss_calls, recorder.losses, batch.size)
         weight = found[0][1].divisor if found else 0.0
         with no_autocast(self._device):
-            for z, (loss, divisor, gradient) in found:
+            for number, (z, (loss, divisor, gradient)) in enumerate(found, 1):
                 gradient = None if gradient is None else gradient * weight
                 terms = Terms.of(loss, weight / divisor, get_gradient_edge(z), gradient)
                 # A batch whose labels are all ignored has no terms.
                 if terms.c.any() and z.numel():
-                    estimator.add([terms], batch.size)
+                    estimator.add([terms], batch.size, is_last=number == len(found))
         estimator.flush()
         forget(self, estimator.edges)
         if isinstance(estimator, _FactorEstimator):

@@ -73,12 +73,12 @@ class SoftmaxCrossEntropy(Loss):
             )
 
     def multiply_ggn_factor(self, z: Tensor, vectors: Tensor) -> Tensor:
-        p = z.softmax(self._dim)
+        p = self._softmax(z)
         scaled = p.sqrt() * vectors
         return scaled - p * scaled.sum(self._dim, keepdim=True)
 
     def gradient(self, z: Tensor, targets: Tensor) -> Tensor:
-        p = z.softmax(self._dim)
+        p = self._softmax(z)
         if targets.shape == z.shape:
             return p.sub_(targets.to(p))
         # An ignored row has any label, and weight 0.
@@ -93,6 +93,11 @@ class SoftmaxCrossEntropy(Loss):
 
     def _term_size(self) -> int:
         return self.outputs.shape[self._dim]
+
+    def _softmax(self, z: Tensor) -> Tensor:
+        """In the layout of z. torch would transpose a copy of logits whose classes lie last only in memory."""
+        moved = z.movedim(self._dim, -1)
+        return moved.softmax(-1).movedim(-1, self._dim) if moved.is_contiguous() else z.softmax(self._dim)
 
 
 class _Elementwise(Loss):
