@@ -8,7 +8,9 @@ from torchlopt._internals import onednn_product
 
 _GRAM_STRIP = 128
 # oneDNN compiles a kernel for each shape, so rows go to it in few different numbers.
-_GRAM_STEP, _GRAM_HEIGHT = 64, 1024
+_GRAM_STEP = 64
+# It adds up in one long chain, which over more rows than this would round more than MKL does.
+_GRAM_HEIGHT = 256
 # Below these, a call of oneDNN costs more than it saves. The work is in multiplications for each thread.
 _ONEDNN_MIN_SIDE, _ONEDNN_MIN_WORK = 32, 2**22
 
@@ -37,7 +39,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
     MKL has half its speed on AMD's processors, and loses a third on an odd side, which a bias gives a Kronecker factor.
     """
-    is_large = len(left) and suits_onednn(*left.shape[1:], right.shape[2], left, right)
+    is_large = len(left) and suits_onednn(left.shape[1], left.shape[2], right.shape[2], left, right)
     if not is_large or _is_recorded(left, right):
         return torch.bmm(left, right)
     products = [_by_onednn(*pair) for pair in zip(left, right, strict=True)]
@@ -79,16 +81,18 @@ def gram(rows: Tensor) -> Tensor:
 def half_gram(rows: Tensor, total: Tensor | None = None) -> Tensor:
     """`gram(rows)`, added to `total` if there is one. Above the diagonal it may be wrong until `mirror` has run."""
     count, height, width = rows.shape
-    if count > 1 or not rows.is_cpu or not (_has_halves(rows) or suits_onednn(width, height, width, rows)):
+    strip = _GRAM_STRIP if _has_halves(rows) else width
+    is_large = count == 1 and height >= _GRAM_STEP and suits_onednn(width, min(height, _GRAM_HEIGHT), strip, rows)
+    if not (is_large or _has_halves(rows)):
         return rows.mT @ rows if total is None else total.add_(rows.mT @ rows)
     total = rows.new_zeros(1, width, width) if total is None else total
-    strip = _GRAM_STRIP if _has_halves(rows) else width
-    for part in rows[0].split(_GRAM_HEIGHT):
-        is_large = len(part) >= _GRAM_STEP and suits_onednn(width, len(part), strip, part)
-        columns = _padded_columns(part) if is_large else part.T
+    for columns in map(_padded_columns, rows[0].split(_GRAM_HEIGHT)) if is_large else rows.mT:
         for start in range(0, width, strip):
-            target, pair = total[0, start:, start : start + strip], (columns[start:], columns[start : start + strip].T)
-            target.add_(_by_onednn(*pair)) if is_large else target.addmm_(*pair)
+            target, left = total[0, start:, start : start + strip], columns[start:]
+            if is_large:
+                target.add_(_by_onednn(left, left[:strip].T))
+            else:
+                target.addmm_(left, left[:strip].T)
     return total
 
 

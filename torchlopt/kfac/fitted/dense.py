@@ -31,7 +31,7 @@ class FitRecorder(LayerRecorder):
 def _operands(func: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor | None] | None:
     """The input, the weight and the bias of a well-formed dense layer."""
     if func is F.linear:
-        (x, weight, bias), axis = (*args, None)[:3], 1
+        x, weight, bias, axis = args[0], args[1], args[2] if len(args) > 2 else None, 1
     elif func is torch.addmm and len(args) == 3 and args[1].ndim == 2:
         (bias, x, weight), axis = args, 0
     else:
