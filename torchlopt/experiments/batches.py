@@ -86,6 +86,17 @@ class ShuffledBatches:
         self._number = state["number"]
 
 
+def epochs_in(split: Split, batches: int) -> float:
+    """How often this many batches pass over the data. A split that draws its own is taken never to repeat."""
+    if not isinstance(split, TensorBatches | DatasetBatches):
+        return 1.0
+    epochs = batches * split.batch_size / len(split)
+    inputs = tree_leaves(split.tensors)[0] if isinstance(split, TensorBatches) else None
+    # The windows of a text overlap, so one pass over them sees each token many times.
+    is_windows = inputs is not None and inputs.ndim == 2 and inputs.stride() == (1, 1)
+    return epochs * inputs.shape[1] if inputs is not None and is_windows else epochs
+
+
 def each_row_once(split: Any, batches: int, device: torch.device) -> Iterator[Any]:
     """At most this many batches, of rows in a fixed shuffle. A split that has no rows draws its own."""
     if not isinstance(split, TensorBatches | DatasetBatches):

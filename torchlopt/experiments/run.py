@@ -18,6 +18,7 @@ from torchlopt._files import write_atomically
 from torchlopt._random import stream
 from torchlopt._tree import tree_leaves
 from torchlopt.experiments import parallel, train_checkpoint
+from torchlopt.experiments.batches import epochs_in
 from torchlopt.experiments.criteria import LOSS
 from torchlopt.experiments.folders import event_log, locked, set_earlier_run_aside
 from torchlopt.experiments.launch import autocast_dtype, build_task, choose_device, record_config, setting_up
@@ -72,6 +73,9 @@ class _Run:
         task.check_fit(model)
         module = parallel.distribute(model, config.parallel)
         optimizer = self._optimizer = build_optimizer(config.optimizer, task, module)
+        if isinstance(optimizer, Helm) and config.optimizer.get("num_steps"):
+            batches = config.steps * config.accumulate * parallel.rank_and_size()[1]
+            optimizer._follow_epochs(epochs_in(task.datasets.train, batches))
         if config.compile:
             model.compile()
         options: dict[str, Any] = {"autocast": autocast_dtype(config.autocast), "accumulate": config.accumulate}

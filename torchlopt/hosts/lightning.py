@@ -13,7 +13,7 @@ from torchlopt.hosts import _averaged, _check_coverage, _helms, _innermost, obse
 
 
 class LossCallback(Callback):
-    """Hands the optimizer the mean loss of each accumulation window, and a `Helm` the number of steps to come.
+    """Hands the optimizer the mean loss of each accumulation window, and a `Helm` the steps and epochs to come.
 
     Lightning itself gives only the last micro-batch's loss divided by k, and under a GradScaler none.
 
@@ -42,6 +42,9 @@ class LossCallback(Callback):
             vars(trainer)["save_checkpoint"] = functools.partial(_save_with_average, trainer)
         self._logged_at = trainer.global_step
         self._paces = {}
+        if epochs := _epochs(trainer):
+            for helm in _helms(helms):
+                helm._follow_epochs(epochs)
         if not pl_module.automatic_optimization:
             self._paces = {helm: _Pace(_innermost(helm)._steps_taken()) for helm in helms}
             # Where a resumed run stands is known once a batch has ended.
@@ -131,6 +134,16 @@ class _Pace:
             return None
         self.total = self.done + remaining
         return self.total
+
+
+def _epochs(trainer: Trainer) -> float | None:
+    """The passes over all the data, if they are known. Lightning's own epochs may be cut short."""
+    batches, limit = trainer.num_training_batches, trainer.limit_train_batches
+    if not 0 < batches < math.inf or (isinstance(limit, int) and limit <= batches):
+        return None
+    by_steps = trainer.max_steps / len(trainer.optimizers) / math.ceil(batches / trainer.accumulate_grad_batches)
+    planned = [each for each in (trainer.max_epochs or 0, by_steps) if each > 0]
+    return min(planned) * (limit if isinstance(limit, float) else 1) if planned else None
 
 
 def _progress(trainer: Trainer, batches_in_epoch: int) -> float:

@@ -1,5 +1,6 @@
 """The adapter for Hugging Face's `Trainer`, and for the trainers that are built on it."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import has_length
 from transformers.training_args import OptimizerNames
 from transformers.utils import is_sagemaker_mp_enabled
 
@@ -66,7 +68,7 @@ def use_helm(trainer: AnyTrainer, **helm_arguments: Any) -> AnyTrainer:
 class LossTrainer(Trainer):
     """A `Trainer` that hands the optimizer the mean loss of each accumulation window.
 
-    A `Helm` is told the run's length, and its step sizes are logged. If you set a `learning_rate`, that and its
+    A `Helm` is told the run's length and epochs, and its step sizes are logged. A `learning_rate` that you set and its
     schedule limit Helm's steps. For another trainer, inherit from both: `class Mine(LossTrainer, Seq2SeqTrainer)`.
     """
 
@@ -117,6 +119,8 @@ class LossTrainer(Trainer):
             self.remove_callback(_TellsLength)
             if not has_adamws_rate or schedule in _CONSTANT_SCHEDULES:
                 self.add_callback(_TellsLength)
+            self.remove_callback(_TellsEpochs)
+            self.add_callback(_TellsEpochs)
         return super().create_scheduler(num_training_steps, optimizer)
 
     def training_step(self, *arguments: Any, **keywords: Any) -> Tensor:
@@ -250,6 +254,14 @@ class _TellsLength(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
         # A checkpoint has been loaded by now.
         _unwrapped(keywords["optimizer"])._follow_trainer(state.max_steps, state.global_step)
+
+
+class _TellsEpochs(TrainerCallback):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
+        # The state's own number of epochs is rounded up, and is huge for a stream.
+        if has_length(batches := keywords["train_dataloader"]):
+            epoch_steps = math.ceil(len(batches) / args.gradient_accumulation_steps)
+            _innermost(keywords["optimizer"])._follow_epochs(state.max_steps / max(epoch_steps, 1))
 
 
 def _check_backend(trainer: Trainer) -> None:

@@ -3,7 +3,7 @@
 The step is a guess from the tensor's kind, shape and first values, times a gain that the network moves by what it
 observes, above all by the gradient's slope along the recent path. With output weights of zero, the guess remains.
 
-This file and schedule.py are the only source. The kernels run their trace (tracing.py), so an edit needs no build.
+With overfitting.py and schedule.py, it is the only source. The kernels run its trace, so an edit needs no build.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlopt.learned.helm import schedule
+from torchlopt.learned.helm import overfitting, schedule
 from torchlopt.learned.helm.network import bounded, network
 from torchlopt.learned.helm.records import Controls, Settings, Shapes, Signals, Sums
 from torchlopt.learned.rule import Theta
@@ -30,6 +30,8 @@ LEAST_SHARE = 0.003
 STEEP_PATH = 1.5
 # A gradient has vanished at this share of its peak. A ConvNet's is far lower once it has learned its rows by heart.
 VANISHED = 0.003
+# Below this agreement the whole model swings across a valley. Language models and ConvNets stay above it.
+SWINGING = -0.35
 _TINY_SQUARE = 1e-30
 
 
@@ -42,6 +44,7 @@ class _Traits(NamedTuple):
         size: The width of its layer.
         initial_scale: The bounded logarithm of its first entries' size, over what is usual at that width.
         trained: From 0 for a fresh tensor to 1 for a pretrained one.
+        is_new_end: From 0 to 1 for a fresh table or output layer in a pretrained model.
     """
 
     is_vector: Tensor
@@ -51,6 +54,7 @@ class _Traits(NamedTuple):
     size: Tensor
     initial_scale: Tensor
     trained: Tensor
+    is_new_end: Tensor
 
 
 def steer(
@@ -70,12 +74,23 @@ def steer(
     inputs = _inputs(signals, means, shapes, traits, level / schedule.open_level(count.to(level.dtype)))
     aim, correction, momentum, lookahead, decay, moments, damping = network(theta, inputs)
 
-    signals = signals._replace(gain=torch.lerp(signals.gain, 1.5 * aim, 2 / (age + 6)))
-    gain, step = _fit_to_tensor(signals, means, traits.is_vector, _log_guess(signals, traits), 0.5 * correction)
-    step = step * level * ((age + 1) / plan.warmup).clamp_max(1)
+    passes, guess = overfitting.passes_of(settings.epochs, plan, count), _log_guess(signals, traits)
+    signals = signals._replace(gain=_approach(signals, shapes, traits, passes, 1.5 * aim))
+    gain, full_step = _fit_to_tensor(signals, means, traits.is_vector, guess, 0.5 * correction)
+    # A new head would learn its data by heart before the layers below it have adapted.
+    held_back = overfitting.log_step_factor(passes, traits.trained) - traits.is_new_end * (1 + passes.repeated)
+    full_step = full_step * held_back.exp()
+    step = full_step * level * ((age + 1) / plan.warmup).clamp_max(1)
     step = torch.where(settings.max_step > 0, torch.minimum(step, settings.max_step), step)
-    momentum_rate = torch.where(traits.is_table, 1, torch.sigmoid(1.5 * momentum - 2))
-    given_decay, cautious_decay, table_decay = _decays(signals, shapes, settings, traits, 2 * decay)
+
+    circles, swings = _motion(signals, shapes)
+    momentum_rate = torch.where(traits.is_table, 1, torch.sigmoid(1.5 * (momentum + circles) - 2))
+    peak = schedule.peak_level(schedule.expected_length(plan, count))
+    # A tensor that starts at 0 is a few steps large at once.
+    size = torch.maximum(_sizes(signals, means)[2], 4 * peak * guess.exp())
+    for_passes = overfitting.decay(passes, shapes, traits.is_table, means.momentum_square, size, peak * full_step)
+    given_decay, cautious_decay, table_decay = _decays(signals, shapes, settings, traits, 2 * decay, for_passes)
+    cautious_decay = cautious_decay * (1 - swings) * (1 - 0.85 * circles)
 
     rate = torch.sigmoid(2 * moments - 3)
     early_rate, late_rate = torch.maximum(rate, 1 / (age + 1)), torch.maximum(4 * rate / (1 + 3 * rate), 4 / (age + 28))
@@ -93,7 +108,7 @@ def steer(
         moments_rate=early_rate,
         factors_rate=torch.where(takes_in, torch.where(age < 8, early_rate, late_rate), 0),
         refreshes_roots=refreshes.to(step.dtype),
-        damping=0.003 * (2 * damping).exp(),
+        damping=0.003 * (2 * (damping + circles)).exp(),
         weight=age + 1,
         inverse_total_weight=2 / ((age + 1) * (age + 2)),
     )
@@ -145,7 +160,9 @@ def _traits(signals: Signals, shapes: Shapes) -> _Traits:
     size = torch.where(is_by_row, shapes.columns.clamp_min(64), (shapes.rows * shapes.columns).sqrt())
     size = torch.where(is_vector, shapes.rows, size)
     initial_scale = bounded(_log_scale(signals.first_square, size) + 0.4, 2)
-    return _Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, _trained(signals, is_vector))
+    trained = _trained(signals, is_vector)
+    is_new_end = torch.where(is_at_an_end, (1 - trained) * _pooled(trained, 1 - shapes.is_vector), 0)
+    return _Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, trained, is_new_end)
 
 
 def _inputs(signals: Signals, means: Sums, shapes: Shapes, traits: _Traits, cooling: Tensor) -> list[Tensor]:
@@ -160,10 +177,7 @@ def _inputs(signals: Signals, means: Sums, shapes: Shapes, traits: _Traits, cool
         # The network has never seen a larger gain.
         0.5 * signals.gain.clamp_max(4.5),
     ]
-    # A model has many small vectors, whose signals are mostly noise.
-    shares = 1 - 0.9 * shapes.is_vector
-    total = shares.sum()
-    pooled = [(each * shares).sum() / total for each in own]
+    pooled = [_pooled(each, _shares(shapes)) for each in own]
     growth = _log_scale(means.param_square, size) - _log_scale(signals.first_square, size)
     return [
         *own,
@@ -196,8 +210,30 @@ def _log_guess(signals: Signals, traits: _Traits) -> Tensor:
     return guess - torch.where(traits.is_at_an_end, 0, 0.5 * depth.log())
 
 
+def _approach(signals: Signals, shapes: Shapes, traits: _Traits, passes: overfitting.Passes, aim: Tensor) -> Tensor:
+    """The gain, a little nearer to the network's `aim`."""
+    # Pretrained models differ a hundredfold in the steps that they bear. Those fall until the path stops overshooting.
+    slope = _pooled(0.5 * (signals.path_slope + signals.run_path_slope), _shares(shapes) * traits.trained)
+    aim = aim + traits.trained * (4 * _compress(slope) - 1.2).clamp(-2.6, 0)
+    # On data that it has seen, the slope also counts what was learned by heart.
+    is_settled = traits.trained * _ramp(signals.age / passes.steps - 1) * _ramp(passes.number - 1)
+    return torch.lerp(signals.gain, aim, (1 - is_settled) * 2 / (signals.age + 6))
+
+
+def _motion(signals: Signals, shapes: Shapes) -> tuple[Tensor, Tensor]:
+    """Whether the whole model circles, and whether it swings, each from 0 to 1.
+
+    Two players circle: the gradients agree from step to step, and yet the path leads nowhere. Momentum and whitening
+    widen the circle. A model swings where its gradients are too exact to hide a valley's walls, as in a PINN. Neither
+    motion is the noise that a decay is there to remove.
+    """
+    shares = _shares(shapes)
+    agreement = _pooled(signals.agreement, shares * (1 - signals.is_table))
+    return _ramp(agreement - 0.2) * _ramp(0.5 - _pooled(signals.run_path_slope, shares)), _ramp(SWINGING - agreement)
+
+
 def _decays(
-    signals: Signals, shapes: Shapes, settings: Settings, traits: _Traits, log_decay: Tensor
+    signals: Signals, shapes: Shapes, settings: Settings, traits: _Traits, log_decay: Tensor, for_passes: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The user's, the cautious one and a table's."""
     is_vector, trained = traits.is_vector, traits.trained
@@ -209,28 +245,26 @@ def _decays(
     # A trained matrix's step grows with its entries. Past a size of 0.1, the share that decays must not.
     scale = torch.where(is_vector, 1, (-0.5 * trained * (100 * signals.first_square).clamp_min(1).log()).exp())
     # Vectors are offsets, gains and constants, for which 0 is no better than any other value.
-    own = torch.where((settings.chooses_decay > 0) & ~is_vector, 0.075 * log_decay.exp() * scale, 0)
+    is_own = (settings.chooses_decay > 0) & ~is_vector
+    own = torch.where(is_own, 0.075 * log_decay.exp() * scale, 0)
+    for_passes = torch.where(is_own, (1 - trained) * for_passes, 0)
     # A table's decay gives way to a path that has long been steep, unless the gradient shrinks, as in overfitting.
     is_held_back = _ramp(signals.run_path_slope - STEEP_PATH) * _ramp(0.3 + _trend(signals))
     return (
         settings.weight_decay * torch.where(trained < 0.5, 1, scale),
-        torch.where(decays_idle_rows, 0, own),
+        torch.where(decays_idle_rows, 0, torch.maximum(own, for_passes)),
         # The cautious form takes 0.4 of its value on average.
-        torch.where(decays_idle_rows, 0.4 * own * (1 - is_held_back), 0),
+        torch.where(decays_idle_rows, (0.4 * own + for_passes) * (1 - is_held_back), 0),
     )
 
 
 def _fit_to_tensor(
     signals: Signals, means: Sums, is_vector: Tensor, guess: Tensor, correction: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The new gain and the step at a level of 1, for tensors that are far smaller, or have farther to go, than most.
-
-    A table's size is not measured, and one of 0 says nothing.
-    """
-    is_table = signals.is_table > 0
-    first = (signals.first_square + _TINY_SQUARE).sqrt()
-    now = torch.where(is_table, first, (means.param_square + _TINY_SQUARE).sqrt())
-    is_bounded, larger = ~is_table & (signals.first_square > 0), torch.maximum(first, now)
+    """The new gain and the step at a level of 1, for tensors that are far smaller, or have farther to go, than most."""
+    first, now, larger = _sizes(signals, means)
+    # A size of 0 says nothing.
+    is_bounded = ~(signals.is_table > 0) & (signals.first_square > 0)
     guess = torch.where(is_bounded, torch.minimum(guess, (GUESSED_SHARE * larger).clamp_min(LEAST_BOUND).log()), guess)
     guess = torch.maximum(guess, (LEAST_SHARE * (now - 2 * first)).clamp_min(_TINY_SQUARE).log())
     # The path stays steep for a tensor that is clamped or held by a decay, so its step must earn growth by moving.
@@ -248,6 +282,23 @@ def _fit_to_tensor(
     # Where the gradient vanishes, as on data that is learned by heart, the steps fade as Adam's do.
     bound = torch.maximum(bound, LEAST_BOUND * (gain + correction).exp()) * (1.5 * (trend + 0.5).clamp_max(0)).exp()
     return gain, torch.where(is_bounded, torch.minimum(step, bound), step)
+
+
+def _sizes(signals: Signals, means: Sums) -> tuple[Tensor, Tensor, Tensor]:
+    """The entries' root mean square at first, now, and the larger of the two. A table's is measured only at first."""
+    first = (signals.first_square + _TINY_SQUARE).sqrt()
+    now = torch.where(signals.is_table > 0, first, (means.param_square + _TINY_SQUARE).sqrt())
+    return first, now, torch.maximum(first, now)
+
+
+def _shares(shapes: Shapes) -> Tensor:
+    """A model has many small vectors, whose signals are mostly noise."""
+    return 1 - 0.9 * shapes.is_vector
+
+
+def _pooled(values: Tensor, shares: Tensor) -> Tensor:
+    """The mean over the model's tensors, or 0 if none has a share."""
+    return (values * shares).sum() / shares.sum().clamp_min(1e-6)
 
 
 def _trend(signals: Signals) -> Tensor:

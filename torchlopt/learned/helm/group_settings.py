@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlopt._checks import check_positive
 from torchlopt._distributed import gathered, is_sharded
 from torchlopt._precision import WORKING_DTYPES
 from torchlopt._stored.learned import migrate_helm_group_
@@ -53,6 +54,8 @@ class HelmSettings(GroupSettings):
             raise ValueError(f"weight_decay must be a number, or None for Helm to choose it, got {decay!r}.")
         check_settings({**group, "weight_decay": decay or 0}, accepted=self.accepted)
         adamw_settings.check_adamw_settings(group)
+        if group.get("epochs") is not None:
+            check_positive("epochs", group["epochs"])
 
     def note_added(self, groups: Groups) -> None:
         self._histories[len(groups) - 1] = _History(adamw_settings.given_rate(groups[-1]))
@@ -79,7 +82,7 @@ class HelmSettings(GroupSettings):
             before, decay = self._histories.get(number, _History()), group["weight_decay"]
             now = self._histories[number] = _History(highest_rate(group, *before), before.steps_taken + 1)
             around.append(group | {"lr": self.multiplier(number, group), "weight_decay": 0.0})
-            own.append((now.max_step, decay or 0.0, decay is None))
+            own.append((now.max_step, decay or 0.0, decay is None, max(group.get("epochs") or 1.0, 1.0)))
         if plan.rule_settings is not None and self._written != (plan.rule_settings, own):
             plan.rule_settings.update([dict(zip(Settings._fields, row, strict=True)) for row in own])
             self._written = plan.rule_settings, own

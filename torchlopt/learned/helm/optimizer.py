@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from torchlopt import _cuda_graph
-from torchlopt._checks import check_count
+from torchlopt._checks import check_count, check_positive
 from torchlopt.learned.helm.average import WeightAverage, with_average_of
 from torchlopt.learned.helm.budget import MOMENTUM_DTYPES
 from torchlopt.learned.helm.group_settings import HelmSettings, read_signals
@@ -56,6 +56,8 @@ class Helm(LearnedOptimizer):
             `pretrained`.
         num_steps: The number of optimizer steps in the whole run, if it is known. The steps then fall to 0 by its
             end. A resumed run follows this value if it differs from the one that the saved run was given.
+        epochs: How often those steps pass over the training data. Helm then guards against overfitting. A resumed run
+            keeps the saved value unless it is given another.
         lr: Multiplies the steps that it finds. A rate that has never reached 0.02 is taken as AdamW's, and is the
             most that a step's root mean square may be, apart from the decay.
         weight_decay: As AdamW's: a step removes this times the step size of each entry. By default Helm chooses.
@@ -70,12 +72,14 @@ class Helm(LearnedOptimizer):
     _groups_by_role = True
     _group_settings: HelmSettings
     _average: WeightAverage | None = None
+    _own_epochs: float | None = None
 
     def __init__(
         self,
         params: ParamsT | nn.Module,
         num_steps: int | None = None,
         *,
+        epochs: float | None = None,
         lr: float | Tensor = 1.0,
         weight_decay: float | None = None,
         average: bool = False,
@@ -88,6 +92,8 @@ class Helm(LearnedOptimizer):
             raise TypeError(f"Helm got the unknown argument {unknown[0]!r}. See help(torchlopt.Helm).")
         if isinstance(num_steps, float) and num_steps < 1:
             raise ValueError(f"Helm's second argument is num_steps, got {num_steps!r}. Write lr={num_steps!r}.")
+        if epochs is not None:
+            check_positive("epochs", epochs)
         if not isinstance(average, bool):
             raise ValueError(f"average must be True or False, got {average!r}. Helm chooses the average's decay.")
         if momentum_dtype is not None and momentum_dtype not in MOMENTUM_DTYPES:
@@ -101,9 +107,15 @@ class Helm(LearnedOptimizer):
             raise ValueError(f"These weights are for the rule {rule_name(self._rule)}. Give them to LearnedOptimizer.")
         # What the user has said, or else a trainer. Lightning's proxy would lose an assignment, so it is a dict.
         self._length: dict[str, int | None] = {"own": num_steps, "trainers": None}
-        self._average = WeightAverage() if average else None
+        self._average, self._own_epochs = WeightAverage() if average else None, epochs
+        self._set_epochs(epochs)
         if isinstance(params, nn.Module):
             self._watch(params)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, also in mid-run. Their state is made at the next step."""
+        super().add_param_group(param_group)
+        self._set_epochs(self.param_groups[0].get("epochs"))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -164,6 +176,17 @@ class Helm(LearnedOptimizer):
             self.finish_in(total - done)
             shared["model/num_steps"].fill_(total)
 
+    def _follow_epochs(self, epochs: float) -> None:
+        """A trainer's run passes over its data this often."""
+        if self._own_epochs is None:
+            self._set_epochs(epochs)
+
+    def _set_epochs(self, epochs: float | None) -> None:
+        # Not a default: `torch.distributed.checkpoint` would ask older checkpoints for it.
+        if epochs is not None:
+            for group in self.param_groups:
+                group["epochs"] = float(epochs)
+
     def _steps_taken(self) -> int:
         """It waits for the device."""
         return int(self._shared_state().get("count", 0))
@@ -210,11 +233,12 @@ class Helm(LearnedOptimizer):
 
     def _follow_stored_state(self) -> None:
         super()._follow_stored_state()
+        self._set_epochs(self._own_epochs)
         if self._average is not None:
             self._average.follow_stored_state(self._shared_state())
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_length", "_average", "_momentum_dtype")}
+        own = {name: getattr(self, name) for name in ("_length", "_average", "_momentum_dtype", "_own_epochs")}
         return super().__getstate__() | own
 
     def _past_the_end(self) -> str:

@@ -84,14 +84,16 @@ class Settings(NamedTuple):
     Attributes:
         max_step: The limit on the step, or 0 for none.
         chooses_decay: 1 if the decay is left to the controller, and 0 if it is `weight_decay`.
+        epochs: How often the run passes over its data, and at least 1.
     """
 
     max_step: Tensor
     weight_decay: Tensor
     chooses_decay: Tensor
+    epochs: Tensor
 
 
-DEFAULT_SETTINGS = {"max_step": 0.0, "weight_decay": 0.0, "chooses_decay": 1.0}
+DEFAULT_SETTINGS = {"max_step": 0.0, "weight_decay": 0.0, "chooses_decay": 1.0, "epochs": 1.0}
 
 
 class Controls(NamedTuple):

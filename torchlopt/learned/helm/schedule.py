@@ -33,7 +33,7 @@ def first_schedule(num_steps: Any, like: Tensor) -> Schedule:
         given.clone(),
         is_open * NEVER,
         torch.where(is_open, NEVER, given),
-        _peak(length) / length,
+        peak_level(length) / length,
         torch.where(is_open, _OPEN_WARMUP, (0.05 * length).clamp(1, _LONGEST_WARMUP)),
     )
 
@@ -55,14 +55,27 @@ def level(schedule: Schedule, count: Tensor) -> Tensor:
     """It is 1 at the start of a run of 1,000 steps. Past the end it stays near 0."""
     dtype = schedule.slope.dtype
     end = schedule.end.to(dtype)
-    falling = torch.where(count < schedule.end, schedule.slope * (schedule.end - count).to(dtype), _peak(end) / end)
+    remaining = (schedule.end - count).to(dtype)
+    falling = torch.where(count < schedule.end, schedule.slope * remaining, peak_level(end) / end)
     return torch.where(count < schedule.begin, open_level(count.to(dtype)), falling)
 
 
 def open_level(count: Tensor) -> Tensor:
     """While no end is in sight."""
-    return 0.6 * _peak(2 * count + 40)
+    return 0.6 * peak_level(_guessed_length(count))
 
 
-def _peak(length: Tensor) -> Tensor:
+def expected_length(schedule: Schedule, count: Tensor) -> Tensor:
+    """The planned one, or else a guess."""
+    dtype = schedule.slope.dtype
+    return torch.where(schedule.end < NEVER, schedule.end.to(dtype), _guessed_length(count.to(dtype)))
+
+
+def _guessed_length(count: Tensor) -> Tensor:
+    """A run with no end in sight is taken to be about half done."""
+    return 2 * count + 40
+
+
+def peak_level(length: Tensor) -> Tensor:
+    """Where a run of this length starts."""
     return (length / 1000) ** -0.25

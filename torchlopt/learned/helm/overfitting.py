@@ -1,0 +1,64 @@
+"""What Helm does when a run passes over its data several times. Like controller.py, it is traced for the kernels.
+
+Training gradients cannot show overfitting, but the number of passes predicts it. With one pass nothing here acts.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlopt.learned.helm import schedule
+from torchlopt.learned.helm.records import Shapes
+
+# The decay's pull, over the drift that one pass's noise causes. A matrix's is cautious, and so acts on fewer entries.
+MATRIX_PULL, TABLE_PULL = 6.4, 0.8
+# A model with fewer parameters than this for each batch of the data has little room to learn them by heart.
+PARAMETERS_PER_BATCH = 700
+# Step times decay, added up over a pass, stays below this. More would erase what the last pass taught.
+MOST_SHRINKAGE = 7
+# A run that is planned for more passes than this is likely to be stopped early, and must still move.
+MOST_EPOCHS_FOR_STEP = 8
+
+
+class Passes(NamedTuple):
+    """Of the run as it is planned now.
+
+    Attributes:
+        steps: Of one pass.
+        repeated: The share of the run's batches whose data were seen before.
+    """
+
+    number: Tensor
+    steps: Tensor
+    repeated: Tensor
+
+
+def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
+    """`epochs` belongs to the length that was given, so a run that `finish_in` extends makes more passes."""
+    length, given = schedule.expected_length(plan, count), plan.num_steps.to(plan.slope.dtype)
+    steps = torch.where(given > 0, given, length) / epochs
+    passes = torch.where(epochs > 1, length / steps, 1).clamp_min(1)
+    return Passes(passes, steps, 1 - 1 / passes)
+
+
+def log_step_factor(passes: Passes, trained: Tensor) -> Tensor:
+    """0 is no home for a pretrained tensor, so shorter steps hold it back, and not a decay."""
+    return -0.75 * trained * passes.number.clamp_max(MOST_EPOCHS_FOR_STEP).log()
+
+
+def decay(
+    passes: Passes, shapes: Shapes, is_table: Tensor, momentum_square: Tensor, size: Tensor, peak_step: Tensor
+) -> Tensor:
+    """For a fresh tensor whose entries have this `size`.
+
+    Over a pass of M steps, the gradients' noise adds up to a drift of about 1 / sqrt(M) a step. It comes back in every
+    pass, and following it is overfitting. So the decay pulls as hard as that. A full batch has no such noise.
+    """
+    drift = (passes.steps - 1).relu().sqrt() / (passes.steps + 8)
+    # The momentum's square is about 1.6 for a steady gradient, and far less for noise.
+    noise = (1 / (momentum_square + 1e-6) - 0.6).clamp(0, 16).sqrt()
+    room = 1 / (1 + PARAMETERS_PER_BATCH * passes.steps / shapes.elements.sum())
+    pull = drift * room * torch.where(is_table, TABLE_PULL, MATRIX_PULL * noise)
+    most = MOST_SHRINKAGE / ((passes.steps + 16) * peak_step + 1e-12)
+    return passes.repeated * torch.minimum(pull / size, most)
