@@ -8,6 +8,7 @@ import torchlopt
 from tests.helpers import randn, seeded
 
 LOSSES = {F.mse_loss: "mse", F.cross_entropy: "cross_entropy"}
+HELMS = "Helm", "plain Helm", "Helm with epochs"
 
 
 def built(make, seed=0):
@@ -53,9 +54,11 @@ def train(model, optimizer, x, y, steps, criterion=F.mse_loss, after_step=lambda
 
 
 def fit(kind, model, x, y, steps, criterion=F.mse_loss):
-    """`kind` is "Helm", "plain Helm", "KFAC", or AdamW's rate. The last two get a warm-up and a decay."""
-    if kind in ("Helm", "plain Helm"):
-        return train(model, torchlopt.Helm(model, steps, fused=kind == "Helm"), x, y, steps, criterion)
+    """`kind` is one of `HELMS`, "KFAC", or AdamW's rate. The last two get a warm-up and a decay."""
+    if kind in HELMS:
+        epochs = steps * 64 / len(x) if kind == "Helm with epochs" else None
+        optimizer = torchlopt.Helm(model, steps, epochs=epochs, fused=kind != "plain Helm")
+        return train(model, optimizer, x, y, steps, criterion)
     if kind == "KFAC":
         optimizer = torchlopt.KFAC(model, loss=LOSSES.get(criterion, "empirical"))
     else:

@@ -68,8 +68,8 @@ def losses_on(problem, kinds):
 
 
 def assert_keeps_up(problem):
-    helm, kfac, *adamw = losses_on(problem, ("Helm", "KFAC", *RATES))
-    assert helm < 2 * min(adamw) + 0.1, (helm, adamw)
+    helm, with_epochs, kfac, *adamw = losses_on(problem, ("Helm", "Helm with epochs", "KFAC", *RATES))
+    assert max(helm, with_epochs) < 2 * min(adamw) + 0.1, (helm, with_epochs, adamw)
     # K-FAC's range ends at a softmax so saturated that AdamW, too, ends worse than a constant prediction.
     if problem.classes == 1 or min(adamw) < 1:
         assert kfac < 2 * min(adamw) + 0.1, (kfac, adamw)

@@ -11,7 +11,7 @@ import torchlopt
 from tests.defaults.problems import Formula, built, classes, fit, mlp, noise, train
 from tests.helpers import seeded
 
-both = pytest.mark.parametrize("kind", ["Helm", "KFAC"])
+every_kind = pytest.mark.parametrize("kind", ["Helm", "Helm with epochs", "KFAC"])
 pytestmark = pytest.mark.filterwarnings("ignore:.*(generic blocks|K-FAC does not know)")
 
 
@@ -22,7 +22,7 @@ def test_a_line_far_from_the_start_is_found(kind):
     assert [model.weight.item(), model.bias.item()] == pytest.approx([-4, 70], abs=0.05)
 
 
-@both
+@every_kind
 def test_physical_constants_are_found_also_across_zero(kind):
     model = Formula(lambda own, t: own.height + own.pull * t * t / 2, height=torch.ones(()), pull=torch.ones(()))
     t = 2 * torch.rand(512, 1, generator=seeded())
@@ -30,7 +30,7 @@ def test_physical_constants_are_found_also_across_zero(kind):
     assert [model.height.item(), model.pull.item()] == pytest.approx([100, -9.81], abs=0.1)
 
 
-@both
+@every_kind
 @pytest.mark.parametrize("starts_there", [True, False])
 def test_a_matrix_with_large_entries_ends_at_the_least_squares_solution(kind, starts_there):
     model, x, truth = built(lambda: nn.Linear(8, 4, bias=False)), noise(1024, 8), 30 * noise(4, 8, seed=1)
@@ -41,14 +41,14 @@ def test_a_matrix_with_large_entries_ends_at_the_least_squares_solution(kind, st
     torch.testing.assert_close(model.weight.detach(), torch.linalg.lstsq(x, y).solution.T, rtol=0, atol=0.3)
 
 
-@both
+@every_kind
 def test_a_table_of_offsets_reaches_them(kind):
     model, rows = built(lambda: nn.Sequential(nn.Embedding(50, 2))), torch.arange(1000) % 50
     offsets = 20 + 3 * noise(50, 2)
     assert fit(kind, model, rows, offsets[rows], 800) < 0.1
 
 
-@both
+@every_kind
 def test_a_learned_variance_is_the_residuals(kind):
     def negative_log_likelihood(log_variance, y):
         return (y.square() / log_variance.exp() + log_variance).mean() / 2
@@ -58,7 +58,7 @@ def test_a_learned_variance_is_the_residuals(kind):
     assert model.log_variance.exp().item() == pytest.approx(y.square().mean().item(), rel=0.15)
 
 
-@both
+@every_kind
 def test_a_probe_learns_from_a_feature_that_is_not_the_first(kind):
     x = noise(512, 2)
     losses = [
@@ -67,14 +67,14 @@ def test_a_probe_learns_from_a_feature_that_is_not_the_first(kind):
     assert losses[0] < 1.2 * losses[1]
 
 
-@both
+@every_kind
 def test_a_small_feature_beside_a_large_one_does_not_drive_the_steps_up(kind):
     x = noise(512, 2) * torch.tensor([1e-3, 1.0])
     y = (x @ torch.tensor([1e3, 1.0]) + noise(512, seed=1) > 0).long()
     assert fit(kind, built(lambda: nn.Linear(2, 2)), x, y, 400, F.cross_entropy) < 0.69
 
 
-@both
+@every_kind
 def test_an_adapter_with_a_small_scale_trains(kind):
     def make():
         up = nn.Linear(16, 32, bias=False)
@@ -86,7 +86,7 @@ def test_an_adapter_with_a_small_scale_trains(kind):
     assert fit(kind, built(make), x, y, 300) < 0.01 * y.var()
 
 
-@both
+@every_kind
 def test_a_sine_network_learns(kind):
     def make():
         layers = nn.ModuleList(nn.Linear(*sizes) for sizes in ((2, 64), (64, 64), (64, 64), (64, 1)))
@@ -104,7 +104,7 @@ def test_a_sine_network_learns(kind):
     assert fit(kind, built(make), x, y, 300) < 0.05 * y.var()
 
 
-@both
+@every_kind
 @pytest.mark.parametrize(("start", "rows"), [(0.01, 512), (0.07, 512), (1.0, 512), (0.07, 16), (1.0, 16)])
 def test_a_temperature_stays_positive_also_on_rows_that_are_learned_by_heart(kind, start, rows):
     def cosines(own, x):
@@ -130,7 +130,7 @@ def test_a_gradient_that_keeps_pulling_in_vain_does_not_wind_helms_step_up(holds
     assert optimizer.stats["0"]["step_size"] < 0.15 * param.max()
 
 
-@both
+@pytest.mark.parametrize("kind", ["Helm", "KFAC"])
 def test_noise_alone_does_not_make_the_weights_grow_ever_faster(kind):
     model, x = built(lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1))), noise(4096, 8)
     optimizer = torchlopt.Helm(model, weight_decay=0) if kind == "Helm" else torchlopt.KFAC(model, loss="mse")

@@ -13,10 +13,13 @@ from torch import nn
 
 from tests.helpers import ROOT, assert_same, randn, seeded
 from tests.kfac.forms import built
+from torchlopt.experiments.batches import epochs_in
 from torchlopt.experiments.muon import Muon
 from torchlopt.experiments.optimizers import build_optimizer, build_schedule
 from torchlopt.experiments.results import Result
 from torchlopt.experiments.sweep import suite
+from torchlopt.tasks.data.batches import TensorBatches
+from torchlopt.tasks.text import windows
 
 MODULE = """
 import torch
@@ -239,3 +242,18 @@ def test_what_helm_chose_is_logged(command, scalars):
     assert len(sizes) >= 4
     assert all(first > second > 0 for first, second in sizes)
     assert {value for tag in logged if tag.startswith("weight_decay/") for value in logged[tag]} == {0.25}
+
+
+def test_the_epochs_of_a_run_count_rows_or_for_a_text_its_tokens():
+    assert epochs_in(TensorBatches((torch.zeros(100, 8), torch.zeros(100)), 10), 35) == 3.5
+    assert epochs_in(TensorBatches(windows(torch.zeros(1008), 8), 10), 25) == 2
+    assert epochs_in(lambda key: torch.zeros(10), 1000) == 1
+
+
+def test_helm_is_told_the_epochs_with_the_length(command):
+    def run(options):
+        command(f"train task=digits_mlp steps=120 optimizer=helm out=run {options}")
+        return losses()
+
+    assert run("") != run("+optimizer.epochs=1")
+    assert run("optimizer.num_steps=null") == run("optimizer.num_steps=null +optimizer.epochs=1")

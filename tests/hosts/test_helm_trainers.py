@@ -51,6 +51,24 @@ def test_the_users_own_length_wins(trainers, host, tmp_path, monkeypatch):
     assert_same(trainers.HOSTS[host]("helm2", tmp_path), plain(50))
 
 
+@pytest.mark.parametrize(
+    ("options", "own", "expected"),
+    [
+        ({"max_epochs": 4}, None, 4),
+        ({"max_epochs": 4}, 2, 2),
+        ({"max_epochs": 4, "max_steps": 9, "accumulate_grad_batches": 2}, None, 3),
+        ({"max_epochs": 6, "limit_train_batches": 0.5}, None, 3),
+        ({"max_epochs": 4, "limit_train_batches": 2}, None, None),
+    ],
+)
+def test_lightning_supplies_the_passes_over_all_the_data(trainers, options, own, expected, monkeypatch):
+    monkeypatch.setitem(trainers.BUILDERS, "helm2", lambda model: Helm(model, epochs=own))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = trainers.lightning.Trainer(**options, **quiet, accelerator="cpu", callbacks=[trainers.LossCallback()])
+    trainer.fit(trainers.Lit("helm2", torch.float64, 0), trainers.loader(ROWS))
+    assert trainer.optimizers[0].param_groups[0].get("epochs") == expected
+
+
 def test_a_resumed_run_keeps_its_plan(trainers, tmp_path):
     assert_same(trainers.with_hugging_face("helm2", tmp_path, stop=3), plain(STEPS))
 
@@ -184,7 +202,7 @@ def test_lightning_validates_saves_and_leaves_the_average_logs_step_sizes_and_re
         return model.net.state_dict()
 
     result, net = fit(), Averaging().net
-    helm = Helm(net, 3 * STEPS, average=True)
+    helm = Helm(net, 3 * STEPS, epochs=3, average=True)
     helm.param_groups[-1]["output"] = False
     for epoch in range(3):
         train(net, helm, map(rows_of, range(STEPS)))

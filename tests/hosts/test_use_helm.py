@@ -124,7 +124,7 @@ def test_it_gives_what_loss_trainer_does(settings, tmp_path):
 def test_validation_checkpoints_the_best_model_and_the_result_are_the_average(tmp_path):
     each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "logging_steps": 1, "max_steps": 10}
     trainer = use_helm(plain(tmp_path, load_best_model_at_end=True, **each_step), average=True)
-    helm, averages = Helm(net := copy.deepcopy(trainer.model.net), 10, average=True), []
+    helm, averages = Helm(net := copy.deepcopy(trainer.model.net), 10, epochs=10 / STEPS, average=True), []
     trainer.train()
     logs = json.loads((tmp_path / "checkpoint-10/trainer_state.json").read_text())["log_history"]
     for step in range(10):
@@ -155,3 +155,28 @@ def test_what_it_cannot_serve_is_refused_at_once(spoil, arguments, message, tmp_
     with pytest.raises((ValueError, TypeError), match=message):
         use_helm(trainer, **arguments)
     assert type(trainer).__name__ == "Trainer"
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"max_steps": -1, "num_train_epochs": 2}, 2),
+        ({"max_steps": -1, "num_train_epochs": 2, "learning_rate": 1e-4}, 2),
+        ({"max_steps": 9}, 1.5),
+        ({"max_steps": 9, "gradient_accumulation_steps": 2}, 3),
+    ],
+)
+def test_it_supplies_the_epochs(settings, expected, tmp_path):
+    (trainer := use_helm(plain(tmp_path, **settings))).train()
+    assert {group["epochs"] for group in trainer.optimizer.param_groups} == {expected}
+
+
+def test_a_stream_has_no_epochs(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"x": x, "labels": y} for x, y in zip(X, Y, strict=True))
+
+    trainer = use_helm(plain(tmp_path))
+    trainer.train_dataset = Stream()
+    trainer.train()
+    assert "epochs" not in trainer.optimizer.param_groups[0]

@@ -30,8 +30,8 @@ LEAST_SHARE = 0.003
 STEEP_PATH = 1.5
 # A gradient has vanished at this share of its peak. A ConvNet's is far lower once it has learned its rows by heart.
 VANISHED = 0.003
-# Below this agreement the whole model swings across a valley. Language models and ConvNets stay above it.
-SWINGING = -0.35
+# A whole model's agreement lies between these while its gradients are mostly noise, as a language model's are.
+SWINGING, CIRCLING = -0.35, 0.15
 _TINY_SQUARE = 1e-30
 
 
@@ -229,7 +229,9 @@ def _motion(signals: Signals, shapes: Shapes) -> tuple[Tensor, Tensor]:
     """
     shares = _shares(shapes)
     agreement = _pooled(signals.agreement, shares * (1 - signals.is_table))
-    return _ramp(agreement - 0.2) * _ramp(0.5 - _pooled(signals.run_path_slope, shares)), _ramp(SWINGING - agreement)
+    # In the first steps of any run, the gradients agree before there is a path to speak of.
+    leads_nowhere = _ramp(0.5 - _pooled(signals.run_path_slope, shares)) * _ramp(signals.age / 100 - 0.5)
+    return _ramp(2 * (agreement - CIRCLING)) * leads_nowhere, _ramp(SWINGING - agreement)
 
 
 def _decays(

@@ -1,0 +1,51 @@
+"""Helm notices from its gradients when a model circles or swings, and when a pretrained one overshoots."""
+
+import torch
+from torch import nn
+
+import torchlopt
+from tests.defaults.problems import noise
+from tests.helpers import HELM2, looking_trained, seeded
+
+HAND_MADE = HELM2, HELM2.init(seeded())
+
+
+def choices_after(start, gradient, steps=150):
+    optimizer = torchlopt.Helm([param := nn.Parameter(start.clone())], weights=HAND_MADE)
+    for step in range(steps):
+        param.grad = gradient(param.detach() - start, noise(*start.shape, seed=step + 1))
+        optimizer.step()
+    return optimizer.stats["0"]
+
+
+def only_noise(moved, draw):
+    return draw
+
+
+def test_two_players_get_less_momentum_and_decay():
+    def game(moved, draw):
+        first, second = moved.chunk(2)
+        return torch.cat([second, -first]) + 0.3 * moved + 0.02 * draw
+
+    circling, usual = (choices_after(noise(32, 32) / 6, each) for each in (game, only_noise))
+    assert circling["momentum"] < 0.75 < usual["momentum"]
+    assert circling["weight_decay"] < usual["weight_decay"] / 2
+
+
+def test_a_steady_descent_is_not_taken_for_a_game():
+    steady, usual = (choices_after(noise(32, 32) / 6, each) for each in (lambda _, draw: 3 + draw, only_noise))
+    assert steady["momentum"] == usual["momentum"]
+
+
+def test_no_decay_disturbs_an_exact_fit():
+    curvatures = torch.logspace(0, -3, 1024)[torch.randperm(1024, generator=seeded())].view(32, 32)
+    swinging = choices_after(noise(32, 32) / 6, lambda moved, _: curvatures * (moved - 0.01 * noise(32, 32, seed=1)))
+    assert swinging["weight_decay"] < choices_after(noise(32, 32) / 6, only_noise)["weight_decay"] / 4
+
+
+def test_a_pretrained_tensor_takes_short_steps_where_its_optimum_is_near_and_long_ones_where_it_is_far():
+    def step_size(distance):
+        return choices_after(start, lambda moved, draw: (moved - distance * target) / distance + draw)["step_size"]
+
+    start, target = looking_trained(128, 128).float() / 25, noise(128, 128, seed=999)
+    assert step_size(1e-5) < step_size(1.0) / 8

@@ -1,0 +1,102 @@
+"""Told how often a run passes over its data, Helm overfits less, and still fits what is there to be fitted."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchlopt
+from tests.defaults.problems import Formula, built, fit, mlp, noise, train
+from tests.helpers import assert_same, looking_trained, seeded
+
+
+def test_noisy_labels_are_not_learned_by_heart():
+    x = noise(3000, 64)
+    y = (x[:, :3] + 0.5 * noise(3000, 3, seed=1)).argmax(1)
+
+    def held_out_loss(kind):
+        fit(kind, model := built(lambda: mlp(64, 3, 256)), x[:1000], y[:1000], 400, F.cross_entropy)
+        return F.cross_entropy(model(x[1000:]), y[1000:])
+
+    assert held_out_loss("Helm with epochs") < 0.6 * held_out_loss("Helm")
+
+
+def test_a_recommender_ends_near_the_noise_of_its_ratings():
+    def ratings(own, pairs):
+        return (own.users(pairs[:, 0]) * own.items(pairs[:, 1])).sum(1)
+
+    def error(kind):
+        tables = [nn.Embedding.from_pretrained(noise(300, 32, seed=seed) / 10, freeze=False) for seed in (3, 4)]
+        fit(kind, model := Formula(ratings, users=tables[0], items=tables[1]), pairs[:6000], y[:6000], 1500)
+        return F.mse_loss(model(pairs[6000:]), y[6000:])
+
+    pairs = torch.randint(300, (8000, 2), generator=seeded())
+    y = (1 + noise(300)[pairs[:, 0]] / 2) * (1 + noise(300, seed=1)[pairs[:, 1]] / 2) + noise(8000, seed=2)
+    # The noise alone leaves 1.
+    assert error("Helm with epochs") < 1.5 < error("Helm")
+
+
+def steps_of(param, epochs, gradient, steps=60, num_steps=60, **settings):
+    optimizer = torchlopt.Helm([param := nn.Parameter(param.clone())], num_steps, epochs=epochs, **settings)
+    for step in range(steps):
+        param.grad = gradient(step)
+        optimizer.step()
+    return param.detach(), optimizer.stats["0"]
+
+
+def random_gradient(step):
+    return noise(128, 128, seed=step + 1)
+
+
+@pytest.mark.parametrize(
+    ("epochs", "settings"),
+    [(1, {}), (0.2, {}), (60, {}), (5, {"weight_decay": 0.1})],
+    ids=["one pass", "part of one", "full batches", "the user's decay"],
+)
+def test_where_it_changes_nothing(epochs, settings):
+    found, untold = (steps_of(noise(128, 128) / 11, each, random_gradient, **settings)[0] for each in (epochs, None))
+    torch.testing.assert_close(found, untold, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("num_steps", [60, None])
+def test_a_fresh_matrix_decays_more_and_a_trained_one_steps_less(num_steps):
+    def choices(param):
+        return [steps_of(param, epochs, random_gradient, 8, num_steps)[1] for epochs in (4, None)]
+
+    (fresh, fresh_untold), (trained, untold) = choices(noise(128, 128) / 11), choices(looking_trained(128, 128).float())
+    assert fresh["weight_decay"] > 3 * fresh_untold["weight_decay"]
+    assert trained["weight_decay"] == pytest.approx(untold["weight_decay"], rel=0.05)
+    assert trained["step_size"] == pytest.approx(untold["step_size"] * 4**-0.75, rel=0.05)
+
+
+def test_a_fine_tuning_that_counts_on_early_stopping_still_moves():
+    param = looking_trained(128, 128).float()
+    many, untold = (steps_of(param, each, random_gradient, 8, 10**5)[1]["step_size"] for each in (1000, None))
+    assert many > untold / 6
+
+
+def test_masked_entries_stay_where_they_are():
+    param, mask = noise(128, 128) / 11, noise(128, 128, seed=99) > 0
+    found = steps_of(param, 6, lambda step: random_gradient(step) * mask)[0]
+    assert_same(found[~mask], param[~mask])
+
+
+def test_the_kernel_and_the_plain_path_agree():
+    param = noise(128, 128) / 11
+    fused, plain = (steps_of(param, 6, random_gradient, 12, fused=each)[0] for each in (True, False))
+    assert (fused - plain).norm() < 1e-3 * (plain - param).norm()
+
+
+@pytest.mark.parametrize(("saved", "given", "used"), [(5, None, 5), (None, 5, 5), (2, 5, 5), (None, None, None)])
+def test_a_resumed_run_keeps_its_epochs_unless_it_is_given_others(saved, given, used):
+    model = built(lambda: mlp(8, 2))
+    train(model, first := torchlopt.Helm(model, 50, epochs=saved), noise(64, 8), noise(64, 2), 2)
+    (second := torchlopt.Helm(model, 50, epochs=given)).load_state_dict(first.state_dict())
+    second.add_param_group({"params": [nn.Parameter(noise(3, 3))]})
+    assert {group.get("epochs") for group in second.param_groups} == {used}
+
+
+@pytest.mark.parametrize("epochs", [0, -1, float("inf"), "3", True])
+def test_bad_epochs_are_refused(epochs):
+    with pytest.raises(ValueError, match="epochs must be"):
+        torchlopt.Helm(mlp(2, 2), 10, epochs=epochs)
