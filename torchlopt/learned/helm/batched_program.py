@@ -97,10 +97,12 @@ def _scheduled(program: tuple[Instruction, ...]) -> tuple[list[Instruction], lis
     """The instructions, and levels of groups of their places. A kind's turn comes when the longest chain needs it."""
     instructions = _in_few_kinds(program)
     done = {place for place, each in enumerate(instructions) if not each.operands}
-    waiting = [place for place, each in enumerate(instructions) if each.operands and each.operation != "store"]
-    chains, levels = defaultdict[int, int](int), []
-    for place in reversed(waiting):
-        chains.update((each, max(chains[each], chains[place] + 1)) for each in instructions[place].operands)
+    # What no store depends on gets no chain, and is left out.
+    chains, levels = {place: 0 for place, each in enumerate(instructions) if each.operation == "store"}, []
+    for place in reversed(range(len(instructions))):
+        for each in instructions[place].operands if place in chains else ():
+            chains[each] = max(chains.get(each, 0), chains[place] + 1)
+    waiting = sorted(place for place, chain in chains.items() if chain and place not in done)
     while waiting:
         groups = defaultdict(list)
         for place in (place for place in waiting if done.issuperset(instructions[place].operands)):
@@ -113,6 +115,18 @@ def _scheduled(program: tuple[Instruction, ...]) -> tuple[list[Instruction], lis
     return instructions, levels
 
 
+def _merged(kind: str, own: list[int], earlier: list[Instruction], fillers: list[float]) -> tuple[str, list[int]]:
+    """One of `_ALIKE`. To shorten the chains, a sum takes in a product before it, and an upper bound a lower one."""
+    for inner, other in (own, own[::-1]):
+        before, operands, _ = earlier[inner]
+        if (kind, before) == ("add", "addcmul") and operands[0] == fillers.index(0.0):
+            return before, [other, *operands[1:]]
+        if (kind, before) == ("minimum", "clamp") and operands[2] == fillers.index(math.inf):
+            return before, [*operands[:2], other]
+    kind, form = _ALIKE[kind]
+    return kind, [own[each] if isinstance(each, int) else fillers.index(each) for each in form]
+
+
 def _in_few_kinds(program: tuple[Instruction, ...]) -> list[Instruction]:
     """With no copies, and with those of `_ALIKE` rewritten."""
     fillers = [each for _, form in _ALIKE.values() for each in form if isinstance(each, float)]
@@ -121,8 +135,7 @@ def _in_few_kinds(program: tuple[Instruction, ...]) -> list[Instruction]:
         own = [places[each] for each in operands]
         places.append(own[0] if kind == "copy" else len(instructions))
         if kind in _ALIKE:
-            kind, form = _ALIKE[kind]
-            own = [own[each] if isinstance(each, int) else fillers.index(each) for each in form]
+            kind, own = _merged(kind, own, instructions, fillers)
         if kind != "copy":
             instructions.append(Instruction(kind, tuple(own), numbers))
     return instructions

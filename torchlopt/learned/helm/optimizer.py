@@ -46,7 +46,7 @@ class Helm(LearnedOptimizer):
     A vector is scaled entry by entry, as in Adam, and an embedding table row by row. `guess` follows from the tensor's
     kind, shape and first values, and is far smaller if they look pretrained. A small network, which was meta-trained,
     watches the gradient's slope along the recent path, and sets each tensor's `gain`, momentum, lookahead, damping and
-    decay. The manual's "How Helm works" has the rest.
+    decay. With `epochs`, fresh tensors decay more and pretrained ones step less. "How Helm works" has the rest.
 
     A step whose gradient or loss is not finite is skipped, with a warning.
 
