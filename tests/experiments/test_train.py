@@ -257,3 +257,11 @@ def test_helm_is_told_the_epochs_with_the_length(command):
 
     assert run("") != run("+optimizer.epochs=1")
     assert run("optimizer.num_steps=null") == run("optimizer.num_steps=null +optimizer.epochs=1")
+
+
+def test_the_saved_config_of_a_searchs_trial_or_of_several_ranks_runs_again(command, tmp_path):
+    command("train task=digits_mlp steps=5 out=run")
+    with Path("run/config.yaml").open("a") as file:
+        file.write("extends: lr\nranks: 2\n")
+    command(f"train --config-path {tmp_path}/run --config-name config out=again hydra.run.dir=again")
+    assert losses("again") == losses("run")

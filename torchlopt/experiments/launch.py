@@ -183,6 +183,9 @@ def _complete(config: DictConfig, defaults: dict[str, Any]) -> None:
         for key, value in (defaults | upgrade_config(given)).items():
             if key not in ("defaults", "hydra") and given.get(key, ...) != value:
                 config[key] = value
+        # A run records how many ranks it had, and which search asked for it. Neither is a setting.
+        for key in given.keys() & {"ranks", "extends"} - defaults.keys():
+            del config[key]
 
 
 def _check_keys(config: DictConfig, defaults: dict[str, Any]) -> None:
