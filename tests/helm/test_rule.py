@@ -297,7 +297,7 @@ def test_no_usual_initialiser_looks_trained(shape, initialise):
     assert start_of(values).correlation < 5
 
 
-def test_trained_matrices_start_with_far_smaller_steps_and_decay_and_a_new_head_with_somewhat_smaller_ones():
+def test_trained_matrices_start_with_far_smaller_steps_and_decay_and_a_new_head_does_not():
     def first_steps(shared_directions):
         model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128), nn.Linear(128, 3))
         for seed, layer in enumerate(model):
@@ -311,7 +311,7 @@ def test_trained_matrices_start_with_far_smaller_steps_and_decay_and_a_new_head_
     (fresh, head), (trained, new_head) = first_steps(0), first_steps(0.01)
     assert trained["step_size"] < fresh["step_size"] / 10
     assert trained["weight_decay"] < fresh["weight_decay"] / 5
-    assert new_head["step_size"] == pytest.approx(head["step_size"] / 2, rel=0.2)
+    assert new_head["step_size"] == pytest.approx(head["step_size"], rel=0.2)
 
 
 @either_path

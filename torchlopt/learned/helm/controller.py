@@ -44,7 +44,6 @@ class _Traits(NamedTuple):
         size: The width of its layer.
         initial_scale: The bounded logarithm of its first entries' size, over what is usual at that width.
         trained: From 0 for a fresh tensor to 1 for a pretrained one.
-        is_new_end: From 0 to 1 for a fresh table or output layer in a pretrained model.
     """
 
     is_vector: Tensor
@@ -54,7 +53,6 @@ class _Traits(NamedTuple):
     size: Tensor
     initial_scale: Tensor
     trained: Tensor
-    is_new_end: Tensor
 
 
 def steer(
@@ -77,9 +75,7 @@ def steer(
     passes, guess = overfitting.passes_of(settings.epochs, plan, count), _log_guess(signals, traits)
     signals = signals._replace(gain=_approach(signals, shapes, traits, passes, 1.5 * aim))
     gain, full_step = _fit_to_tensor(signals, means, traits.is_vector, guess, 0.5 * correction)
-    # A new head would learn its data by heart before the layers below it have adapted.
-    held_back = overfitting.log_step_factor(passes, traits.trained) - traits.is_new_end * (1 + passes.repeated)
-    full_step = full_step * held_back.exp()
+    full_step = full_step * overfitting.step_factor(passes, traits.trained)
     step = full_step * level * ((age + 1) / plan.warmup).clamp_max(1)
     step = torch.where(settings.max_step > 0, torch.minimum(step, settings.max_step), step)
 
@@ -160,9 +156,7 @@ def _traits(signals: Signals, shapes: Shapes) -> _Traits:
     size = torch.where(is_by_row, shapes.columns.clamp_min(64), (shapes.rows * shapes.columns).sqrt())
     size = torch.where(is_vector, shapes.rows, size)
     initial_scale = bounded(_log_scale(signals.first_square, size) + 0.4, 2)
-    trained = _trained(signals, is_vector)
-    is_new_end = torch.where(is_at_an_end, (1 - trained) * _pooled(trained, 1 - shapes.is_vector), 0)
-    return _Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, trained, is_new_end)
+    return _Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, _trained(signals, is_vector))
 
 
 def _inputs(signals: Signals, means: Sums, shapes: Shapes, traits: _Traits, cooling: Tensor) -> list[Tensor]:

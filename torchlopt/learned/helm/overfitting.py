@@ -42,9 +42,12 @@ def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
     return Passes(passes, steps, 1 - 1 / passes)
 
 
-def log_step_factor(passes: Passes, trained: Tensor) -> Tensor:
-    """0 is no home for a pretrained tensor, so shorter steps hold it back, and not a decay."""
-    return -0.75 * trained * passes.number.clamp_max(MOST_EPOCHS_FOR_STEP).log()
+def step_factor(passes: Passes, trained: Tensor) -> Tensor:
+    """0 is no home for a pretrained tensor, so shorter steps hold it back, and not a decay.
+
+    A new head keeps its steps: on small features it needs them all to get anywhere.
+    """
+    return (-0.75 * trained * passes.number.clamp_max(MOST_EPOCHS_FOR_STEP).log()).exp()
 
 
 def decay(
