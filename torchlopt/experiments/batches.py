@@ -91,10 +91,10 @@ def epochs_in(split: Split, batches: int) -> float:
     if not isinstance(split, TensorBatches | DatasetBatches):
         return 1.0
     epochs = batches * split.batch_size / len(split)
-    inputs = tree_leaves(split.tensors)[0] if isinstance(split, TensorBatches) else None
-    # The windows of a text overlap, so one pass over them sees each token many times.
-    is_windows = inputs is not None and inputs.ndim == 2 and inputs.stride() == (1, 1)
-    return epochs * inputs.shape[1] if inputs is not None and is_windows else epochs
+    if isinstance(split, TensorBatches) and (inputs := tree_leaves(split.tensors)[0]).stride() == (1, 1):
+        # The windows of a text overlap, so one pass over them sees each token many times.
+        return epochs * inputs.shape[1]
+    return epochs
 
 
 def each_row_once(split: Any, batches: int, device: torch.device) -> Iterator[Any]:

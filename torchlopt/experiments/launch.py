@@ -184,7 +184,7 @@ def _complete(config: DictConfig, defaults: dict[str, Any]) -> None:
             if key not in ("defaults", "hydra") and given.get(key, ...) != value:
                 config[key] = value
         # A run records how many ranks it had, and which search asked for it. Neither is a setting.
-        for key in given.keys() & {"ranks", "extends"} - defaults.keys():
+        for key in given.keys() & {"ranks", "extends"}:
             del config[key]
 
 

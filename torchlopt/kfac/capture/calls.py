@@ -194,7 +194,7 @@ class EmbeddingCall(MatrixCall):
         counts = ones.new_zeros(size).index_add_(0, self._tokens, ones).to(dtype)
         if self._padding is not None:
             counts[self._padding].zero_()
-        return _added(total, counts.unsqueeze(0) if diagonal else counts.view(pieces, -1).diag_embed())
+        return added(total, counts.unsqueeze(0) if diagonal else counts.view(pieces, -1).diag_embed())
 
     def _unpadded(self, rows: Tensor) -> Tensor:
         return (rows if self._padding is None else rows * (self._tokens != self._padding)[:, None]).unsqueeze(1)
@@ -251,7 +251,7 @@ class ConvCall(MatrixCall):
             return super().input_sum(dtype, diagonal, appended, pieces, total)
         products, sums = patch_moments(self._masked_images(dtype), geometry)
         if appended is None:
-            return _added(total, products)
+            return added(total, products)
         total = _bordered(total, sums, self.count_rows(), appended)
         total[:, :-1, :-1].add_(products)
         return total
@@ -261,7 +261,7 @@ class ConvCall(MatrixCall):
         if diagonal or not planes.is_contiguous() or self._positions < planes.shape[2]:
             return super().output_sum(d, diagonal, pieces, total)
         # One product per example needs no transposed copy of d.
-        return _added(total, (planes @ planes.mT).sum(0))
+        return added(total, (planes @ planes.mT).sum(0))
 
     def _masked_images(self, dtype: torch.dtype) -> Tensor:
         return (self._inputs if self._read is None else self._inputs * self._read).to(dtype)
@@ -324,7 +324,7 @@ def second_moments(
         if appended is not None:
             squares = F.pad(squares, (0, 1))
             squares[:, -1] = count * appended
-        return _added(total, squares)
+        return added(total, squares)
     if appended is None:
         return half_gram(rows.transpose(0, 1), total)
     total = _bordered(total, rows.sum(0), count, appended)
@@ -347,7 +347,8 @@ def _every(stride: int, d: Tensor) -> Tensor:
     return sample * math.sqrt(len(d) / len(sample))
 
 
-def _added(total: Total, more: Tensor) -> Tensor:
+def added(total: Total, more: Tensor) -> Tensor:
+    """`total` plus `more`, in the memory of one of them."""
     return more if total is None else total.add_(more)
 
 

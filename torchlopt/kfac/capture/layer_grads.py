@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlopt.kfac.capture.calls import Call, MatrixCall, ScaleCall
+from torchlopt.kfac.capture.calls import Call, MatrixCall, ScaleCall, Total, added
 from torchlopt.kfac.capture.layers import Layer
 from torchlopt.linalg import product
 
@@ -78,7 +78,7 @@ class LayerGrads(NamedTuple):
                     rows[side], late[side] = _rotated(pair[side], bases[side]), None
             if positions == 1:
                 left, right = (each[:, 0].square().transpose(0, 1) for each in rows)
-                total = product(left.mT, right) if total is None else total.add_(product(left.mT, right))
+                total = added(total, product(left.mT, right))
                 continue
             for stack in _products(*rows):
                 total = _plus_squares(total, _in_bases(stack, *late))
@@ -111,7 +111,7 @@ def _in_bases(stack: Tensor, left: Tensor | None, right: Tensor | None) -> Tenso
     return _rotated(stack, left).permute(0, 2, 3, 1)
 
 
-def _plus_squares(total: Tensor | None, stack: Tensor) -> Tensor:
-    if total is None:
-        return stack.square().sum(0)
-    return total.addcmul_(stack[0], stack[0]) if len(stack) == 1 else total.add_(stack.square().sum(0))
+def _plus_squares(total: Total, stack: Tensor) -> Tensor:
+    if total is not None and len(stack) == 1:
+        return total.addcmul_(stack[0], stack[0])
+    return added(total, stack.square().sum(0))

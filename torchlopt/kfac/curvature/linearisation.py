@@ -86,7 +86,7 @@ def second_derivative(
     try:
         vectors = [direction[key].to(grad) for key, grad in varying.items()]
         return torch.autograd.grad(list(varying.values()), inputs, vectors, retain_graph=True, materialize_grads=True)
-    except (RuntimeError, NotImplementedError) as error:
+    except RuntimeError as error:
         if not any(words in str(error) for words in ("erivative", "ouble backward", "differentiate twice")):
             raise
         raise RuntimeError(

@@ -22,24 +22,17 @@ MOST_EPOCHS_FOR_STEP = 8
 
 
 class Passes(NamedTuple):
-    """Of the run as it is planned now.
-
-    Attributes:
-        steps: Of one pass.
-        repeated: The share of the run's batches whose data were seen before.
-    """
+    """How many the run makes as it is planned now, and the steps of each."""
 
     number: Tensor
     steps: Tensor
-    repeated: Tensor
 
 
 def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
     """`epochs` belongs to the length that was given, so a run that `finish_in` extends makes more passes."""
     length, given = schedule.expected_length(plan, count), plan.num_steps.to(plan.slope.dtype)
     steps = torch.where(given > 0, given, length) / epochs
-    passes = torch.where(epochs > 1, length / steps, 1).clamp_min(1)
-    return Passes(passes, steps, 1 - 1 / passes)
+    return Passes(torch.where(epochs > 1, length / steps, 1).clamp_min(1), steps)
 
 
 def step_factor(passes: Passes, trained: Tensor) -> Tensor:
@@ -64,4 +57,5 @@ def decay(
     room = 1 / (1 + PARAMETERS_PER_BATCH * passes.steps / shapes.elements.sum())
     pull = drift * room * torch.where(is_table, TABLE_PULL, MATRIX_PULL * noise)
     most = MOST_SHRINKAGE / ((passes.steps + 16) * peak_step + 1e-12)
-    return passes.repeated * torch.minimum(pull / size, most)
+    share_seen_before = 1 - 1 / passes.number
+    return share_seen_before * torch.minimum(pull / size, most)
