@@ -28,6 +28,8 @@ episodes:
   step_factor_range: [0.1, 10.0]
   # The share of an episode that passes before the rule helm2 learns where it ends.
   length_known_at: 0.0
+  # Tell the rule helm2 how often each episode passes over the task's data.
+  tell_epochs: false
   # null, or bfloat16 to run the tasks under autocast.
   autocast: null
   replay: true

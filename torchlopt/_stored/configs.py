@@ -14,6 +14,7 @@ _LATER_EPISODE_KEYS = {
     "step_factor": None,
     "step_factor_range": [0.1, 10.0],
     "length_known_at": 0.0,
+    "tell_epochs": False,
 }
 
 

@@ -3,11 +3,36 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 # Version 1 of Helm's signals kept whether a tensor is tied apart from `output`, where `max_step` is now.
 # The user's decay followed it.
 _OUTPUT, _MAX_STEP, _PEAK_GRAD_SIZE = 3, 5, 6
+# Helm's network had 24 inputs and 7 outputs. Zeros for the later ones change none of its choices.
+_FIRST_NETWORK, _NETWORK = (24, 7), (29, 8)
+_PADDINGS = {"hidden/w": (0, 0, 0, 5), "skip/w": (0, 1, 0, 5), "output/w": (0, 1), "output/b": (0, 1)}
+
+
+def with_later_weights(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Helm's weights, or a checkpoint's tensors of their shapes, padded to today's network. Others pass as they are."""
+    return _padded(tensors, 1) if _has_network(tensors, _FIRST_NETWORK) else tensors
+
+
+def without_later_weights(theta: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What `with_later_weights` was given, if that made `theta`."""
+    first = _padded(theta, -1) if _has_network(theta, _NETWORK) else theta
+    return first if all(first[name].count_nonzero() == theta[name].count_nonzero() for name in theta) else theta
+
+
+def _has_network(tensors: Any, shape: tuple[int, int]) -> bool:
+    entries = tensors.items() if isinstance(tensors, Mapping) else ()
+    return any(str(name).endswith("skip/w") and getattr(value, "shape", ())[-2:] == shape for name, value in entries)
+
+
+def _padded(tensors: dict[str, Tensor], sign: int) -> dict[str, Tensor]:
+    paddings = {name: own for name in tensors for end, own in _PADDINGS.items() if name.endswith(end)}
+    return tensors | {name: F.pad(tensors[name], [sign * each for each in own]) for name, own in paddings.items()}
 
 
 def migrate_helm_group_(group: dict[str, Any], states: Mapping[Tensor, dict[str, Tensor]], given_lr: Any) -> None:

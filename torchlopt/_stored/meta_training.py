@@ -11,7 +11,8 @@ from torchlopt._tree import Tree, tree_leaves
 _ADDED: dict[str, dict[str, Any]] = {
     "VectorizedLOptTruncatedStep": {"_compile": False, "_step_factors": None, "_replayed": None, "_window": None},
     "BatchedTask": {"_autocast": None, "_acts_traced": False},
-    "ParticleRule": {"_length_known_at": 0.0},
+    "ParticleRule": {"_length_known_at": 0.0, "_epochs_per_step": 0.0},
+    "FullES": {"_is_relative": False},
     "Replayed": {"_name": "a function", "_has_warned": False},
 }
 _RENAMED = {"BatchedTask": {"_is_coaxed": "_acts_traced"}}

@@ -87,10 +87,15 @@ class ShuffledBatches:
 
 
 def epochs_in(split: Split, batches: int) -> float:
-    """How often this many batches pass over the data. A split that draws its own is taken never to repeat."""
+    """How often this many batches pass over the data."""
+    return batches * epochs_per_batch(split) or 1.0
+
+
+def epochs_per_batch(split: Split) -> float:
+    """A split that draws its own batches is taken never to repeat."""
     if not isinstance(split, TensorBatches | DatasetBatches):
-        return 1.0
-    epochs = batches * split.batch_size / len(split)
+        return 0.0
+    epochs = split.batch_size / len(split)
     if isinstance(split, TensorBatches) and (inputs := tree_leaves(split.tensors)[0]).stride() == (1, 1):
         # The windows of a text overlap, so one pass over them sees each token many times.
         return epochs * inputs.shape[1]

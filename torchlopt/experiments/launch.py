@@ -166,7 +166,7 @@ def check_folder_is_fixed() -> None:
     """The default folder is named by the time, which differs between ranks and restarts."""
     overrides = HydraConfig.get().overrides
     chosen = {override.partition("=")[0].lstrip("+") for override in (*overrides.task, *overrides.hydra)}
-    own_config = HydraConfig.get().job.config_name not in ("train", "meta_train", "fine_tune", "helm_v2")
+    own_config = HydraConfig.get().job.config_name not in ("train", "meta_train", "fine_tune", "helm_v2", "helm_v3")
     if "TORCHELASTIC_RUN_ID" in os.environ and not own_config and not chosen & {"out", "hydra.run.dir"}:
         raise ValueError("Under torchrun, set out=FOLDER, so that all ranks and restarts find the same checkpoint.")
 

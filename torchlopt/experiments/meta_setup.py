@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 
 from torchlopt import meta
 from torchlopt._checks import check_count
+from torchlopt.experiments.batches import epochs_per_batch
 from torchlopt.experiments.launch import autocast_dtype, build, build_task, values_of
 from torchlopt.learned.rule import Rule
 from torchlopt.meta.estimators.full_es import WholeEpisodeEstimator
@@ -102,5 +103,6 @@ def _estimator(
         step_factor=episodes.step_factor,
         step_factor_range=episodes.step_factor_range,
         length_known_at=episodes.length_known_at,
+        epochs_per_step=epochs_per_batch(family.datasets.train) if episodes.tell_epochs and family.datasets else 0.0,
     )
     return build(config.estimator, step, lengths) if draws_lengths else build(config.estimator, step)

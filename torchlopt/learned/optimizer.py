@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from torchlopt import _cuda_graph
 from torchlopt._distributed import several_processes
 from torchlopt._precision import check_supported
-from torchlopt._stored.learned import optimizer_attributes
+from torchlopt._stored.learned import optimizer_attributes, without_later_weights
 from torchlopt.learned import flattened, sharding
 from torchlopt.learned.group_settings import warn_of_adamws_settings
 from torchlopt.learned.guard import Guard, all_finite
@@ -317,7 +317,7 @@ def _resolve(weights: Any, settings: dict[str, Any]) -> tuple[Rule, Theta]:
             f"LearnedOptimizer got the unknown argument {next(iter(settings))!r}. A rule's settings go to the rule."
         )
     rule, theta = weights
-    check_theta(rule, theta)
+    check_theta(rule, theta := rule._upgraded(theta))
     check_values(theta)
     return rule, {name: value.detach().clone() for name, value in theta.items()}
 
@@ -331,7 +331,7 @@ class _DropIn(Transform):
 
 @picklable
 def _drop_in(rule: Rule, theta: Theta, fused: bool, guard: Guard) -> Transform:
-    transform = rule.opt_fn(theta)
+    transform = rule.opt_fn(theta := rule._upgraded(theta))
     init, update = (functools.partial(function, rule, transform) for function in (sharding.init, sharding.update))
     drop_in = _DropIn(init, update, name=f"{rule_name(rule)}:{_fingerprint(theta)}")
     drop_in.update_on = functools.partial(_update_on, rule, theta)
@@ -348,7 +348,7 @@ def _update_on(rule: Rule, theta: Theta, device: torch.device) -> Callable[..., 
 
 def _fingerprint(theta: Theta) -> str:
     """Ties a state dict to the weights that made it. It is part of the saved format, and must never change."""
-    digest = hashlib.sha256()
+    digest, theta = hashlib.sha256(), without_later_weights(theta)
     for name in sorted(theta):
         digest.update(theta[name].float().cpu().numpy().astype("<f4").tobytes())
     return digest.hexdigest()[:12]

@@ -67,6 +67,10 @@ class Rule(ABC):
         """Globs over the names of weights that meta-training leaves alone."""
         return ()
 
+    def _upgraded(self, theta: Theta) -> Theta:
+        """Weights of an earlier release, in today's shapes."""
+        return theta
+
     def _as_drop_in(self) -> tuple["Rule", float, float | None]:
         """The rule that a drop-in optimizer runs, and its default `lr` and `weight_decay`. With None it chooses."""
         return self, 1.0, 0.0
@@ -104,7 +108,7 @@ class DeclaredRule(Rule):
     @picklable
     def opt_fn(self, theta: Theta) -> Transform:
         """The optimizer that these weights define. `vmap` and `grad` go through it, to `theta` too."""
-        check_theta(self, theta)
+        check_theta(self, theta := self._upgraded(theta))
         return self._transform(theta)
 
     def _shapes(self) -> dict[str, Shape]:

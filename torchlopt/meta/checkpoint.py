@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchlopt._files import FileFormat, existing_file, json_entry, open_tensor_file, shapes_in, write_tensor_file
 from torchlopt._stored import meta_training as stored
+from torchlopt._stored.learned import with_later_weights
 from torchlopt._tree import Tree, tree_flatten_named
 from torchlopt.meta.records import GradientLearnerState, SingleMachineState
 
@@ -93,14 +94,17 @@ def _filled(file: Any, like: Tree, prefix: str, within: str | None = None) -> Tr
     wanted = {prefix + name: leaf for name, leaf in zip(names, leaves, strict=True)}
     saved = {name: shape for name, shape in shapes_in(file).items() if name.startswith(within or prefix)}
     saved = stored.entries_in_use(file.metadata()["format_version"], saved, wanted)
+    upgraded = with_later_weights({name: torch.empty(shape, device="meta") for name, shape in saved.items()})
+    saved = {name: tuple(value.shape) for name, value in upgraded.items()}
     expected = {name: tuple(torch.as_tensor(leaf).shape) for name, leaf in wanted.items() if leaf is not None}
     if change := next(differences(saved, expected), None):
         raise ValueError(f"It belongs to another rule, task, estimator or outer optimizer: the shape of {change}.")
+    tensors = with_later_weights({name: file.get_tensor(name) for name in expected})
 
     def read(name: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return file.get_tensor(name).to(leaf.device, copy=True)
-        return None if leaf is None else file.get_tensor(name).item()
+            return tensors[name].to(leaf.device, copy=True)
+        return None if leaf is None else tensors[name].item()
 
     return spec.unflatten([read(name, leaf) for name, leaf in wanted.items()])
 

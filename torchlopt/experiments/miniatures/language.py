@@ -13,6 +13,7 @@ from torchlopt._random import stream
 from torchlopt.experiments.real import hub
 from torchlopt.experiments.real.corpora import python_docstrings, python_source
 from torchlopt.experiments.real.from_scratch import lookup_task
+from torchlopt.experiments.real.pretrained import decoder
 from torchlopt.experiments.real.tokens import first_of, learn_subwords, rows_of, shuffled
 from torchlopt.tasks import ModuleTask, pretrained
 from torchlopt.tasks.adapters import _Adapted
@@ -26,26 +27,34 @@ _BASE: dict[str, Any] = {"width": 64, "layers": 2, "vocabulary": 512, "batch_siz
 
 
 def language_model(
-    width: int, layers: int = 1, vocabulary: int = 512, batch_size: int = 16, tied: bool = False
+    width: int,
+    layers: int = 1,
+    vocabulary: int = 512,
+    batch_size: int = 16,
+    tied: bool = False,
+    rows: int | None = None,
 ) -> ModuleTask:
-    """A transformer that starts as GPT-2 does, with small normal weights. With `tied`, its head is its table."""
+    """A transformer that starts as GPT-2 does, with small normal weights. With `tied`, its head is its table.
+
+    Here and below, at most `rows` are trained on.
+    """
     check_count("width", width)
     check_count("layers", layers)
     make = functools.partial(_transformer, vocabulary, width, layers, tied)
-    return _next_token(make, _source_rows(vocabulary), vocabulary, batch_size, f"subwords_{width}x{layers}")
+    return _next_token(make, _source_rows(vocabulary), vocabulary, batch_size, f"subwords_{width}x{layers}", rows)
 
 
-def fine_tuned(how: str, batch_size: int = 8, pretraining_steps: int = 3000) -> ModuleTask:
+def fine_tuned(how: str, batch_size: int = 8, pretraining_steps: int = 3000, rows: int | None = None) -> ModuleTask:
     """A model of code learns docstrings: as "text", through "adapters", or their "labels" with a new head."""
     if how not in ("text", "adapters", "labels"):
         raise ValueError(f"how must be text, adapters or labels, got {how!r}.")
     base, vocabulary, corpus = _base(pretraining_steps), _BASE["vocabulary"], python_docstrings()
     if how == "labels":
         tokens, labels = _long_enough(_subwords(vocabulary)(corpus.texts), corpus.labels)
-        return _labelling(functools.partial(_with_head, base), tokens, labels, batch_size, "tuned_labels")
-    rows = rows_of(shuffled(corpus.texts), _subwords(vocabulary), _CONTEXT + 1)
+        return _labelling(functools.partial(_with_head, base), tokens, labels, batch_size, "tuned_labels", rows)
+    tokens = rows_of(shuffled(corpus.texts), _subwords(vocabulary), _CONTEXT + 1)
     make = functools.partial(_with_adapters if how == "adapters" else copy.deepcopy, base)
-    return _next_token(make, rows, vocabulary, batch_size, f"tuned_{how}")
+    return _next_token(make, tokens, vocabulary, batch_size, f"tuned_{how}", rows)
 
 
 def encoder_top(model: str, batch_size: int = 8) -> ModuleTask:
@@ -56,6 +65,12 @@ def encoder_top(model: str, batch_size: int = 8) -> ModuleTask:
         states = torch.cat([encoder(some, output_hidden_states=True).hidden_states[-2] for some in tokens.split(256)])
     make = functools.partial(_Pooled, encoder.encoder.layer[-1], states.shape[-1])
     return _labelling(make, states, labels, batch_size, "encoder_top")
+
+
+def whole_decoder(model: str, rows: int = 128, batch_size: int = 4) -> ModuleTask:
+    """All of a small pretrained decoder learns a few docstrings. It is loaded once, and not for each episode."""
+    task = decoder(python_docstrings(), model, _CONTEXT, batch_size, documents=rows, rows=rows, trim_vocabulary=True)
+    return task._starting_from(task.make_module(stream("decoder")), "whole_decoder")
 
 
 def word_vectors(width: int = 16, vocabulary: int = 2048, rows: int = 2**17, batch_size: int = 128) -> ModuleTask:
@@ -128,16 +143,26 @@ def _long_enough(texts: list[list[int]], labels: Any) -> tuple[Tensor, Tensor]:
     return torch.tensor([texts[place][:_CONTEXT] for place in kept]), torch.tensor(labels)[kept]
 
 
-def _next_token(make: Callable[[], nn.Module], rows: Tensor, vocabulary: int, batch_size: int, name: str) -> ModuleTask:
-    return _task(make, rows[:, :-1], rows[:, 1:], vocabulary, batch_size, name)
+def _next_token(make: Callable[[], nn.Module], tokens: Tensor, vocabulary: int, *rest: Any) -> ModuleTask:
+    return _task(make, tokens[:, :-1], tokens[:, 1:], vocabulary, *rest)
 
 
-def _labelling(make: Callable[[int], nn.Module], x: Tensor, y: Tensor, batch_size: int, name: str) -> ModuleTask:
+def _labelling(make: Callable[[int], nn.Module], x: Tensor, y: Tensor, *rest: Any) -> ModuleTask:
     classes = int(y.max()) + 1
-    return _task(functools.partial(make, classes), x, y, classes, batch_size, name)
+    return _task(functools.partial(make, classes), x, y, classes, *rest)
 
 
-def _task(make: Callable[[], nn.Module], x: Tensor, y: Tensor, classes: int, batch_size: int, name: str) -> ModuleTask:
+def _task(
+    make: Callable[[], nn.Module],
+    x: Tensor,
+    y: Tensor,
+    classes: int,
+    batch_size: int,
+    name: str,
+    rows: int | None = None,
+) -> ModuleTask:
+    if rows is not None:
+        check_count("rows", rows)
     order, cut = split_rows(len(x))
-    train, valid = ((x[rows], y[rows]) for rows in (order[:cut], order[cut:]))
+    train, valid = ((x[part], y[part]) for part in (order[:cut][:rows], order[cut:]))
     return classification_task(make, classes, batch_size, name, train, valid)

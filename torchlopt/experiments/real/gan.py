@@ -16,7 +16,7 @@ from torchlopt.tasks.models.networks import mlp
 _SAMPLES = 2048
 
 
-class _Players(nn.Module):
+class Players(nn.Module):
     """Gives the sum of both players' losses. Each one's gradient is that of its own, so one optimizer steps both."""
 
     def __init__(self, pixels: int, hidden_sizes: Sequence[int], latent: int) -> None:
@@ -45,8 +45,8 @@ def image_gan(
     check_count("latent", latent)
     train, valid = (2 * images.flatten(1) - 1 for images in (data.train[0], data.valid[0][:_SAMPLES]))
 
-    def score(model: _Players) -> dict[str, Tensor]:
+    def score(model: Players) -> dict[str, Tensor]:
         return dict.fromkeys(("valid_loss", "sample_distance"), sliced_wasserstein(model.sample(len(valid)), valid))
 
-    make = functools.partial(_Players, train.shape[1], hidden_sizes, latent)
+    make = functools.partial(Players, train.shape[1], hidden_sizes, latent)
     return ScoredTask(make, mean_of_terms, {"images": train}, batch_size, score, name=f"{data.name}_gan")

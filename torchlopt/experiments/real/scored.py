@@ -10,8 +10,6 @@ from torchlopt._random import drawing_from, stream
 from torchlopt.tasks import ModuleTask
 from torchlopt.tasks.calls import LossFn
 
-_DIRECTIONS = 256
-
 
 class ScoredTask(ModuleTask):
     """`score(module)` gives the task's own metrics by name. A "valid_loss" among them takes the usual one's place."""
@@ -34,8 +32,8 @@ class ScoredTask(ModuleTask):
             return {name: float(value) for name, value in self._score(module).items()}
 
 
-def sliced_wasserstein(samples: Tensor, data: Tensor) -> Tensor:
+def sliced_wasserstein(samples: Tensor, data: Tensor, directions: int = 256) -> Tensor:
     """The Wasserstein-2 distance between as many rows of each, as a root mean square over random directions."""
-    directions = nn.functional.normalize(torch.randn(_DIRECTIONS, data.shape[1], device=samples.device))
-    ours, theirs = ((directions @ rows.to(samples.device).T).sort().values for rows in (samples, data))
+    axes = nn.functional.normalize(torch.randn(directions, data.shape[1], device=samples.device))
+    ours, theirs = ((axes @ rows.to(samples.device).T).sort().values for rows in (samples, data))
     return (ours - theirs).square().mean().sqrt()

@@ -68,7 +68,7 @@ def _decoded(path: Path, size: int) -> np.ndarray:
         raise ValueError(f"Cannot read the picture {path} ({error}). Convert it or remove it.") from None
 
 
-class _Classifier(nn.Module):
+class PictureClassifier(nn.Module):
     """Takes grey or colour pictures of any size, as bytes or in [0, 1]."""
 
     def __init__(self, model: str, classes: int, size: int, stages: int | None = None) -> None:
@@ -103,7 +103,7 @@ def image_model(
     With `stages`, a pretrained ResNet keeps only its first ones.
     """
     check_count("size", size)
-    make = functools.partial(_Classifier, model, data.classes, size, stages)
+    make = functools.partial(PictureClassifier, model, data.classes, size, stages)
     return ModuleTask(make, cross_entropy, data.train, batch_size, valid_data=data.valid, name=f"{data.name}_images")
 
 

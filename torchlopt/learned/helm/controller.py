@@ -16,7 +16,7 @@ from torchlopt.learned.helm.network import bounded, network
 from torchlopt.learned.helm.records import Controls, Settings, Shapes, Signals, Sums
 from torchlopt.learned.rule import Theta
 
-INPUTS, OUTPUTS = 24, 7
+INPUTS, OUTPUTS = 29, 8
 # The least mean size of a gradient that is still followed.
 LEAST_SIZE = 1e-35
 # A step is refused if the sizes of one gradient add up to this.
@@ -70,9 +70,10 @@ def steer(
     signals, scale = _observe(old, means, shapes)
     traits, age, level = _traits(signals, shapes), signals.age, schedule.level(plan, count)
     inputs = _inputs(signals, means, shapes, traits, level / schedule.open_level(count.to(level.dtype)))
-    aim, correction, momentum, lookahead, decay, moments, damping = network(theta, inputs)
-
     passes, guess = overfitting.passes_of(settings.epochs, plan, count), _log_guess(signals, traits)
+    inputs += overfitting.inputs(passes, shapes, traits.trained, _pooled(_log_share_left(signals), _shares(shapes)))
+    aim, correction, momentum, lookahead, decay, moments, damping, pull = network(theta, inputs)
+
     signals = signals._replace(gain=_approach(signals, shapes, traits, passes, 1.5 * aim))
     gain, full_step = _fit_to_tensor(signals, means, traits.is_vector, guess, 0.5 * correction)
     full_step = full_step * overfitting.step_factor(passes, traits.trained)
@@ -84,7 +85,7 @@ def steer(
     peak = schedule.peak_level(schedule.expected_length(plan, count))
     # A tensor that starts at 0 is a few steps large at once.
     size = torch.maximum(_sizes(signals, means)[2], 4 * peak * guess.exp())
-    for_passes = overfitting.decay(passes, shapes, traits.is_table, means.momentum_square, size, peak * full_step)
+    for_passes = overfitting.decay(passes, shapes, traits.is_table, means.momentum_square, size, peak * full_step, pull)
     given_decay, cautious_decay, table_decay = _decays(signals, shapes, settings, traits, 2 * decay, for_passes)
     cautious_decay = cautious_decay * (1 - swings) * (1 - 0.85 * circles)
 
@@ -300,6 +301,11 @@ def _pooled(values: Tensor, shares: Tensor) -> Tensor:
 def _trend(signals: Signals) -> Tensor:
     """The logarithm of the gradient's size over what it used to be."""
     return (signals.grad_size + LEAST_SIZE).log() - signals.slow_log
+
+
+def _log_share_left(signals: Signals) -> Tensor:
+    """Of the gradient's size, against its peak."""
+    return (signals.grad_size + LEAST_SIZE).log() - (signals.peak_grad_size + LEAST_SIZE).log()
 
 
 def _log_scale(mean_square: Tensor, size: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlopt.learned.helm import schedule
+from torchlopt.learned.helm.network import bounded
 from torchlopt.learned.helm.records import Shapes
 
 # The decay's pull, over the drift that one pass's noise causes. A matrix's is cautious, and so acts on fewer entries.
@@ -27,12 +28,25 @@ class Passes(NamedTuple):
     number: Tensor
     steps: Tensor
 
+    @property
+    def share_seen_before(self) -> Tensor:
+        """Of the run's batches."""
+        return 1 - 1 / self.number
+
 
 def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
     """`epochs` belongs to the length that was given, so a run that `finish_in` extends makes more passes."""
     length, given = schedule.expected_length(plan, count), plan.num_steps.to(plan.slope.dtype)
     steps = torch.where(given > 0, given, length) / epochs
     return Passes(torch.where(epochs > 1, length / steps, 1).clamp_min(1), steps)
+
+
+def inputs(passes: Passes, shapes: Shapes, trained: Tensor, log_share_left: Tensor) -> list[Tensor]:
+    """The network's. With one pass they are all 0."""
+    repeats, seen = bounded(0.5 * passes.number.log(), 2), passes.share_seen_before
+    is_one_batch = 4 / (passes.steps + 3)
+    vanished = bounded(0.5 * log_share_left, 2)
+    return [repeats, 2 * trained * seen, seen * _room(passes, shapes), seen * is_one_batch, seen * vanished]
 
 
 def step_factor(passes: Passes, trained: Tensor) -> Tensor:
@@ -44,9 +58,15 @@ def step_factor(passes: Passes, trained: Tensor) -> Tensor:
 
 
 def decay(
-    passes: Passes, shapes: Shapes, is_table: Tensor, momentum_square: Tensor, size: Tensor, peak_step: Tensor
+    passes: Passes,
+    shapes: Shapes,
+    is_table: Tensor,
+    momentum_square: Tensor,
+    size: Tensor,
+    peak_step: Tensor,
+    log_strength: Tensor,
 ) -> Tensor:
-    """For a fresh tensor whose entries have this `size`.
+    """For a fresh tensor whose entries have this `size`. The network gives the `log_strength`.
 
     Over a pass of M steps, the gradients' noise adds up to a drift of about 1 / sqrt(M) a step. It comes back in every
     pass, and following it is overfitting. So the decay pulls as hard as that. A full batch has no such noise.
@@ -54,8 +74,11 @@ def decay(
     drift = (passes.steps - 1).relu().sqrt() / (passes.steps + 8)
     # The momentum's square is about 1.6 for a steady gradient, and far less for noise.
     noise = (1 / (momentum_square + 1e-6) - 0.6).clamp(0, 16).sqrt()
-    room = 1 / (1 + PARAMETERS_PER_BATCH * passes.steps / shapes.elements.sum())
-    pull = drift * room * torch.where(is_table, TABLE_PULL, MATRIX_PULL * noise)
+    pull = drift * _room(passes, shapes) * torch.where(is_table, TABLE_PULL, MATRIX_PULL * noise)
     most = MOST_SHRINKAGE / ((passes.steps + 16) * peak_step + 1e-12)
-    share_seen_before = 1 - 1 / passes.number
-    return share_seen_before * torch.minimum(pull / size, most)
+    return passes.share_seen_before * log_strength.exp() * torch.minimum(pull / size, most)
+
+
+def _room(passes: Passes, shapes: Shapes) -> Tensor:
+    """For learning the data by heart, from 0 to 1."""
+    return 1 / (1 + PARAMETERS_PER_BATCH * passes.steps / shapes.elements.sum())

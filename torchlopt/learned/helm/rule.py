@@ -10,6 +10,7 @@ from torch import Tensor
 from torchlopt import _rounding
 from torchlopt._checks import check_count
 from torchlopt._distributed import Ranks
+from torchlopt._stored.learned import with_later_weights
 from torchlopt.learned.group_settings import GroupSettings
 from torchlopt.learned.helm import controller, momentum, shards, tiles, whitening
 from torchlopt.learned.helm.cpu import CPUHelm
@@ -51,6 +52,9 @@ class Helm2(TensorwiseRule):
     def _weights(self) -> dict[str, Weight]:
         return network_weights(controller.INPUTS, self.hidden_size, controller.OUTPUTS)
 
+    def _upgraded(self, theta: Theta) -> Theta:
+        return with_later_weights(theta)
+
     def _as_drop_in(self) -> tuple["Helm2", float, None]:
         return self, 1.0, None
 
@@ -78,6 +82,11 @@ class Helm2(TensorwiseRule):
         open_ended = first_schedule(torch.zeros_like(num_steps), theta["output/b"])
         return finishing_in(open_ended, count, num_steps - count)._replace(warmup=open_ended.warmup)._asdict()
 
+    def _told_epochs(self, theta: Theta, epochs: Tensor) -> State:
+        """What the model's state also holds in a run that has no param groups to say this: a row of `Settings`."""
+        row = [*_filled(DEFAULT_SETTINGS.values(), theta["output/b"])]
+        return {"settings": torch.stack(Settings(*row)._replace(epochs=epochs.to(row[0]).clamp_min(1)))}
+
     def _init_tensor(self, theta: Theta, param: Tensor, marks: Marks) -> State:
         geometry = geometry_of(param.shape, marks)
         shapes = geometry.state_shapes().items()
@@ -93,13 +102,14 @@ class Helm2(TensorwiseRule):
         return state
 
     def _steps(self, theta: Theta, leaves: list[Leaf], run: Run) -> tuple[list[Stepped], State]:
-        plan, tensors = Schedule(**run.state), [_WholeTensor(leaf, run.steps_taken) for leaf in leaves]
+        plan = Schedule(*(run.state[name] for name in Schedule._fields))
+        tensors = [_WholeTensor(leaf, run.steps_taken) for leaf in leaves]
 
         def columns(rows: list[Tensor]) -> tuple[Tensor, ...]:
             return stacked(rows, plan.slope).unbind(1)
 
         shapes = Shapes(*columns([_filled(each.geometry.as_shapes(), plan.slope) for each in tensors]))
-        defaults = _filled(DEFAULT_SETTINGS.values(), plan.slope)
+        defaults = run.state.get("settings", _filled(DEFAULT_SETTINGS.values(), plan.slope))
         signals, controls = controller.steer(
             theta,
             Signals(*columns([leaf.state["signals"] for leaf in leaves])),

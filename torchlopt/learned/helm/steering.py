@@ -111,6 +111,8 @@ class Steering:
         found["turn"] = own_age if binding.shards is None else rows(self.turns, tensors)
         found["shapes"] = rows(self._shapes, tensors)
         found["settings"] = rows(self._settings, upload(groups, tensors.device))
+        if "settings" in binding.model:
+            found["settings"] = rows(own_entry(binding.model, "settings", device).view(particles, -1), numbers)
         for name, entry in {"count": self.count, **schedule_entries(binding, torch.float32)}.items():
             found[name] = rows(entry.view(-1), numbers)
         addresses = torch.stack(torch.broadcast_tensors(*(found[name] for name in TABLES)), -1)

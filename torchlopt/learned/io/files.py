@@ -5,9 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from torchlopt._files import FileFormat, json_entry, shapes_in, write_tensor_file
 from torchlopt._precision import WORKING_DTYPES
-from torchlopt.learned.rule import RULES, Rule, Theta, check_shapes, check_theta, rule_name, settings_of
+from torchlopt.learned.rule import RULES, Rule, Theta, check_theta, rule_name, settings_of
 
 WEIGHTS = FileFormat("torchlopt-weights", version=1, max_bytes=2**30, max_header_bytes=2**20)
 
@@ -28,9 +30,9 @@ def read(file: Any, settings: Mapping[str, Any]) -> tuple[Rule, Theta]:
     """The rule and weights in an open file that `save` wrote, with `settings` laid over the file's."""
     metadata = file.metadata()
     rule = build_rule(metadata.get("rule", ""), {**json_entry(metadata, "settings"), **settings})
-    check_shapes(rule, shapes_in(file))
+    check_theta(rule, rule._upgraded({name: torch.empty(own, device="meta") for name, own in shapes_in(file).items()}))
     # The copies keep the weights from changing with the file that they were mapped from.
-    theta = {name: file.get_tensor(name).clone() for name in rule._shapes()}
+    theta = rule._upgraded({name: file.get_tensor(name).clone() for name in rule._shapes()})
     check_values(theta)
     return rule, theta
 

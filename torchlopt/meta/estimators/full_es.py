@@ -10,6 +10,7 @@ from torch import Generator, Tensor
 
 from torchlopt._checks import check_count, check_positive
 from torchlopt._random import stream
+from torchlopt._stored import meta_training as stored
 from torchlopt._tree import Tree, tree_index
 from torchlopt.meta.estimators.base import Estimating, SlotEstimates, SlotEstimator, mask_losses
 from torchlopt.meta.records import TruncatedUnrollOut, WorkerWeights
@@ -66,7 +67,10 @@ class FullES(WholeEpisodeEstimator):
         recompute_samples: See `loss_type`.
         clip_loss_diff: Clip the difference of the scores to this size.
         sign_delta_loss_scalar: Then replace it by this times its sign.
+        relative: Before either, divide the difference by the scores' mean size, so that no task's scale matters.
     """
+
+    __setstate__ = stored.set_state
 
     def __init__(
         self,
@@ -77,6 +81,8 @@ class FullES(WholeEpisodeEstimator):
         recompute_samples: int = 50,
         clip_loss_diff: float | None = None,
         sign_delta_loss_scalar: float | None = None,
+        *,
+        relative: bool = False,
     ) -> None:
         super().__init__(truncated_step, truncation_schedule, loss_type, ("avg", "min", "last", "last_recompute"))
         check_positive("std", std)
@@ -85,7 +91,7 @@ class FullES(WholeEpisodeEstimator):
             if value is not None:
                 check_positive(name, value)
         self.std, self._samples = std, recompute_samples
-        self._clip, self._sign_scalar = clip_loss_diff, sign_delta_loss_scalar
+        self._clip, self._sign_scalar, self._is_relative = clip_loss_diff, sign_delta_loss_scalar, relative
 
     @torch.no_grad()
     def _estimate(self, weights: WorkerWeights, seed: int, state: Any, with_summary: bool, datas: Any) -> Estimating:
@@ -93,6 +99,8 @@ class FullES(WholeEpisodeEstimator):
         noise = draw_noise(theta, weights.frozen, self.std, slots, stream(seed, "noise", device=device_of(theta)))
         scores = yield from self._scores(weights, antithetic(theta, noise), seed, length, datas)
         deltas = scores[0] - scores[1]
+        if self._is_relative:
+            deltas = deltas / scores.abs().mean(0).clamp_min(torch.finfo(deltas.dtype).tiny)
         if self._clip is not None:
             deltas = deltas.clamp(-self._clip, self._clip)
         if self._sign_scalar is not None:

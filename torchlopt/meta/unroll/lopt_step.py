@@ -55,6 +55,8 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         step_factor_range: The factor is log-uniform between these.
         length_known_at: The share of each episode that passes before the rule learns where it ends, as from
             `Helm.finish_in`. At 1 it never does. Only the rule "helm2" takes more than 0.
+        epochs_per_step: The share of the training data in one batch. If it is above 0, "helm2" is told each episode's
+            epochs, as `Helm` is by `epochs`.
     """
 
     __setstate__ = stored.set_state
@@ -77,6 +79,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         step_factor: str | None = None,
         step_factor_range: tuple[float, float] = (0.1, 10.0),
         length_known_at: float = 0.0,
+        epochs_per_step: float = 0.0,
     ) -> None:
         if not isinstance(task_family, TaskFamily):
             raise TypeError(
@@ -95,7 +98,7 @@ class VectorizedLOptTruncatedStep(VectorizedTruncatedStep):
         self._meta_loss_split, self._outer_data_split = meta_loss_split, outer_data_split
         self._offset, self._task_name = random_initial_iteration_offset, task_name or task_family.name
         self._tasks = BatchedTask(task_family, meta_loss_with_aux_key, replay, autocast)
-        self._rule = ParticleRule(learned_opt, replay, length_known_at)
+        self._rule = ParticleRule(learned_opt, replay, length_known_at, epochs_per_step)
         self._replayed: ReplayedStep | None = None
         # What the window of the last unroll is bound to, and that window.
         self._window: tuple[Any, UnrollWindow] | None = None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlopt._checks import check_not_negative
 from torchlopt._precision import no_autocast
 from torchlopt._stored import meta_training as stored
 from torchlopt._tree import Tree, tree_flatten, tree_leaves
@@ -26,14 +27,18 @@ class ParticleRule:
 
     __setstate__ = stored.set_state
 
-    def __init__(self, rule: Rule, replay: bool, length_known_at: float = 0.0) -> None:
+    def __init__(self, rule: Rule, replay: bool, length_known_at: float = 0.0, epochs_per_step: float = 0.0) -> None:
         if not 0 <= length_known_at <= 1:
             raise ValueError(f"length_known_at is a share of the episode, from 0 to 1, got {length_known_at!r}.")
         if length_known_at and not hasattr(rule, "_told_late"):
             raise ValueError(
                 f"The rule {rule_name(rule)} cannot learn of a run's end late. Leave length_known_at at 0."
             )
-        self.rule, self._replay, self._length_known_at = rule, replay, length_known_at
+        check_not_negative("epochs_per_step", epochs_per_step)
+        if epochs_per_step and not hasattr(rule, "_told_epochs"):
+            raise ValueError(f"The rule {rule_name(rule)} cannot be told the epochs. Use helm2, or do not tell them.")
+        self.rule, self._replay = rule, replay
+        self._length_known_at, self._epochs_per_step = length_known_at, epochs_per_step
         self._recordings: dict[str, Replayed] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,6 +52,8 @@ class ParticleRule:
             state = rule.opt_fn(theta).init(params, num_steps=num_steps, **marks or {})
             if self._length_known_at:
                 state["model"] = rule._told_late(theta, (self._length_known_at * num_steps).long(), num_steps)
+            if self._epochs_per_step:
+                state["model"] |= rule._told_epochs(theta, self._epochs_per_step * num_steps)
             return state
 
         return torch.func.vmap(torch.func.vmap(init))(thetas, params, num_steps)
