@@ -5,6 +5,7 @@ python benchmarks/kfac_counts.py        GPT-2's 12 layers, at a width of 768
 
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchlopt
 from torchlopt._tree import tree_leaves
-from torchlopt.kfac.methods.normalized import step
+from torchlopt.learned.kernels import dispatch, tensor_table
 
 # On a GPU each of these waits for the device.
 _WAITS = {
@@ -36,6 +37,10 @@ class Counts(TorchDispatchMode):
         self.operations += computes and any(map(torch.is_tensor, tree_leaves((args, result))))
         return result
 
+    def count_launch(self, program: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+        """A Triton program is counted, and not run. So the model stays as it is."""
+        self.operations += programs > 0
+
 
 def counted(build: Callable[[Any], Any], steps: int, width: int) -> list[Counts]:
     """The steps after the first two."""
@@ -43,7 +48,7 @@ def counted(build: Callable[[Any], Any], steps: int, width: int) -> list[Counts]
     model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.arange(16).view(2, 8)
     optimizer, counts = build(model), [Counts() for _ in range(2 + steps)]
     for each in counts:
-        with each:
+        with each, dispatch.triton_anywhere(), mock.patch.object(tensor_table, "launch", each.count_launch):
             optimizer.zero_grad()
             model(tokens, labels=tokens).loss.backward()
             optimizer.step()
@@ -52,8 +57,6 @@ def counted(build: Callable[[Any], Any], steps: int, width: int) -> list[Counts]
 
 def gpt2_counts(width: int = 768) -> dict[str, Counts]:
     (plain,) = counted(lambda model: torch.optim.SGD(model.parameters(), foreach=False), 1, width)
-    # The buckets of a GPU.
-    step._CPU_BUCKET = step._BUCKET
     periods: dict[str, Any] = {"curvature_update_period": 2, "inverse_update_period": 2}
     inverting, preconditioning = counted(lambda model: torchlopt.KFAC(model, **periods), 2, width)
     return {"SGD": plain, "K-FAC that preconditions": preconditioning, "K-FAC that measures and inverts": inverting}

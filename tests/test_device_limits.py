@@ -8,16 +8,6 @@ import torchlopt
 from tests.helpers import HELM2, assert_same, seeded
 from tests.optim.recorder import Recording, pretend_to_capture
 from torchlopt._precision import unscale
-from torchlopt.kfac.methods.normalized.momentum import Momentum
-
-
-def test_kfac_takes_no_dot_over_more_elements_than_cublas_can_count():
-    params = {name: torch.empty(2**30 + 1, device="meta") for name in "ab"}
-    momentum = Momentum(params, {name: {"velocity": each} for name, each in params.items()}, 0, ())
-    with Recording() as recording:
-        momentum.take_gradients_(params)
-    lengths = [len(arguments[0]) for operation, arguments, *_ in recording.calls if "dot" in operation.name()]
-    assert lengths == [2]
 
 
 @pytest.mark.parametrize("enabled", [True, False])

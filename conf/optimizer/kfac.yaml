@@ -3,10 +3,10 @@ _target_: torchlopt.KFAC
 lr: ${oc.select:task.benchmark.kfac_lr,0.1}
 # normalized or classic. null is the first, unless a checkpoint was saved by the other.
 method: null
-# For these two, null is the method's own.
+# For these three, null is the method's own.
 damping: null
 momentum: null
-weight_decay: 0.0
+weight_decay: null
 norm_constraint: auto
 estimation_mode: fisher_gradients
 # With both null, they grow as training goes on.

@@ -54,9 +54,12 @@ def train(model, optimizer, x, y, steps, criterion=F.mse_loss, after_step=lambda
 
 
 def fit(kind, model, x, y, steps, criterion=F.mse_loss):
-    """`kind` is one of `HELMS`, "KFAC", or AdamW's rate. The last two get a warm-up and a decay."""
+    """`kind` is one of `HELMS`, "KFAC with epochs", "KFAC", or AdamW's rate. The last two get a scheduler."""
+    epochs = steps * 64 / len(x) if str(kind).endswith("with epochs") else None
+    if kind == "KFAC with epochs":
+        optimizer = torchlopt.KFAC(model, loss=LOSSES.get(criterion, "empirical"), num_steps=steps, epochs=epochs)
+        return train(model, optimizer, x, y, steps, criterion)
     if kind in HELMS:
-        epochs = steps * 64 / len(x) if kind == "Helm with epochs" else None
         optimizer = torchlopt.Helm(model, steps, epochs=epochs, fused=kind != "plain Helm")
         return train(model, optimizer, x, y, steps, criterion)
     if kind == "KFAC":

@@ -1,11 +1,14 @@
 """Helm notices from its gradients when a model circles or swings, and when a pretrained one overshoots."""
 
+import pytest
 import torch
 from torch import nn
 
 import torchlopt
-from tests.defaults.problems import noise
+from tests.defaults.problems import built, noise
 from tests.helpers import HELM2, looking_trained, seeded
+from torchlopt.experiments.real.gan import Players
+from torchlopt.experiments.real.scored import sliced_wasserstein
 
 HAND_MADE = HELM2, HELM2.init(seeded())
 
@@ -30,6 +33,24 @@ def test_two_players_get_less_momentum_and_decay():
     circling, usual = (choices_after(noise(32, 32) / 6, each) for each in (game, only_noise))
     assert circling["momentum"] < 0.75 < usual["momentum"]
     assert circling["weight_decay"] < usual["weight_decay"] / 2
+
+
+@pytest.mark.parametrize("kind", ["Helm", "KFAC"])
+def test_a_gan_learns_its_data(kind):
+    def distance_after_training():
+        model, data = (
+            Players(16, (32, 32), 8),
+            (noise(2048, 3) @ noise(3, 16, seed=1) / 3 + noise(16, seed=2) / 2).tanh(),
+        )
+        optimizer = getattr(torchlopt, kind)(model, num_steps=800, **{"loss": "empirical"} if kind == "KFAC" else {})
+        for rows in torch.randint(len(data), (800, 64)):
+            optimizer.zero_grad()
+            model(data[rows]).mean().backward()
+            optimizer.step()
+        return sliced_wasserstein(model.sample(len(data)), data)
+
+    # An untrained generator is 0.55 away.
+    assert built(distance_after_training) < 0.2
 
 
 def test_a_steady_descent_is_not_taken_for_a_game():

@@ -10,7 +10,8 @@ from tests.defaults.problems import Formula, built, fit, mlp, noise, train
 from tests.helpers import assert_same, looking_trained, seeded
 
 
-def test_noisy_labels_are_not_learned_by_heart():
+@pytest.mark.parametrize("name", ["Helm", "KFAC"])
+def test_noisy_labels_are_not_learned_by_heart(name):
     x = noise(3000, 64)
     y = (x[:, :3] + 0.5 * noise(3000, 3, seed=1)).argmax(1)
 
@@ -18,7 +19,7 @@ def test_noisy_labels_are_not_learned_by_heart():
         fit(kind, model := built(lambda: mlp(64, 3, 256)), x[:1000], y[:1000], 400, F.cross_entropy)
         return F.cross_entropy(model(x[1000:]), y[1000:])
 
-    assert held_out_loss("Helm with epochs") < 0.6 * held_out_loss("Helm")
+    assert held_out_loss(f"{name} with epochs") < 0.6 * held_out_loss(name)
 
 
 def test_a_recommender_ends_near_the_noise_of_its_ratings():

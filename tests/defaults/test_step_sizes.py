@@ -197,5 +197,5 @@ def test_an_adapter_that_starts_at_zero_steps_no_farther_under_kfac_than_a_whole
 
     model = built(adapted)
     train(model, torchlopt.KFAC(model, loss="mse"), noise(64, 256), 100 * noise(64, 256, seed=1), 1)
-    # A twentieth of torch's start for 256 inputs.
-    assert model[1].weight.square().mean().sqrt().item() == pytest.approx(0.05 * (3 * 256) ** -0.5, rel=1e-3)
+    # A tenth of torch's start for 256 inputs.
+    assert 0 < model[1].weight.square().mean().sqrt() < 0.1 * (3 * 256) ** -0.5

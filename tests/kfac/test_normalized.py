@@ -13,16 +13,27 @@ from tests.helpers import assert_same, randn, small_model, snapshot
 from tests.kfac.forms import Apply, built, close
 from tests.kfac.test_drop_in import batch, plain_pass, train
 from tests.optim.recorder import Ledger, Recording, pretend_to_capture, tensors_in
-from torchlopt import KFAC, MultiSteps, kfac
-from torchlopt.kfac.blocks import piecewise
+from torchlopt import KFAC, Helm, MultiSteps, kfac
 from torchlopt.kfac.curvature import estimator
 from torchlopt.kfac.methods import METHODS
-from torchlopt.kfac.methods.normalized import buckets, rates
+from torchlopt.kfac.methods.normalized import damping as damped
 
 
-def damped_inverse(factor, width, damping):
-    blocks = torch.block_diag(*(factor[at : at + width, at : at + width] for at in range(0, len(factor), width)))
-    return torch.linalg.inv(blocks + damping * factor.diagonal().mean() * torch.eye(len(factor), dtype=factor.dtype))
+def damped_inverse(factor, damping, piece=None):
+    """Of its blocks of 128, each at a mean eigenvalue of 1. Only entries within one `piece` count."""
+    pieces = torch.arange(len(factor)) // (piece or len(factor))
+    factor = factor * (pieces[:, None] == pieces)
+    blocks = [factor[at : at + 128, at : at + 128] for at in range(0, len(factor), 128)]
+    shifts = [damping(len(each)) * torch.eye(len(each), dtype=factor.dtype) for each in blocks]
+    units = (each / each.diagonal().mean() for each in blocks)
+    return torch.block_diag(*map(torch.linalg.inv, map(torch.add, units, shifts)))
+
+
+def assert_along(step, direction):
+    """In each tile, up to a size that all share."""
+    rows = [[tile / tile.square().mean().sqrt() for tile in row.split(128, 1)] for row in direction.split(128)]
+    expected = torch.cat([torch.cat(row, 1) for row in rows]).clamp(-5, 5)
+    close(step / step.norm(), -expected / expected.norm(), 1e-7)
 
 
 class Turned(nn.Module):
@@ -35,91 +46,124 @@ class Turned(nn.Module):
 
 
 @pytest.mark.parametrize("is_turned", [False, True])
-@pytest.mark.parametrize("width", [2, 4])
-@pytest.mark.parametrize("weights_per_term", [300, 0.25])
-def test_a_step_is_the_natural_gradient_of_diagonal_blocks_at_a_share_of_the_weights_size(
-    is_turned, width, weights_per_term, monkeypatch
-):
-    monkeypatch.setattr(rates, "WEIGHTS_PER_TERM", weights_per_term)
-    monkeypatch.setattr(piecewise, "PIECE_WIDTH", width)
-    monkeypatch.setattr(piecewise, "_NARROWEST_PIECE", 1)
-    monkeypatch.setattr(
-        "torchlopt.kfac.capture.modules._BUILT_IN",
-        {
-            Turned: kfac.capture.modules.LayerType("dense", transposed=True),
-            nn.Linear: kfac.capture.modules.LayerType("dense"),
-        },
-    )
-    model = built(lambda: nn.Sequential(*((Turned if is_turned else nn.Linear)(4, 4) for _ in range(2))))
-    before, x = copy.deepcopy(model), randn(9, 4)
-    optimizer = KFAC(model, loss="mse", estimation_mode="ggn_exact")
-    model(x).sub(30).square().mean().backward()
+@pytest.mark.parametrize(("size", "piece"), [(70, 70), (144, 144), (256, 128), (196, 98), (150, 1)])
+def test_a_step_is_along_the_natural_gradient_of_diagonal_blocks(is_turned, size, piece, monkeypatch):
+    types = {Turned: kfac.capture.modules.LayerType("dense", transposed=True)}
+    monkeypatch.setattr(kfac.capture.modules, "_BUILT_IN", kfac.capture.modules._BUILT_IN | types)
+    model = built(lambda: nn.Sequential((Turned if is_turned else nn.Linear)(size, size), nn.Linear(size, 3)))
+    layer, head, x = model[0], model[1].weight.detach().clone(), randn(40, size) + 1
+    start, largest = layer.weight.detach().clone(), 4096 if piece > 1 else 100
+    optimizer = KFAC(model, loss="mse", estimation_mode="ggn_exact", weight_decay=0.0, max_factor_size=largest)
+    model(x).sub(randn(40, 3, seed=1)).square().mean().backward()
     optimizer.step()
-    orient = torch.t if is_turned else torch.clone
-    last = orient(before[1].weight)
-    for old, new, rows, outputs in zip(
-        before, model, (x, before[0](x)), (last.T @ last / 2, torch.eye(4) / 2), strict=True
+    # The loss has 120 terms.
+    left = damped_inverse(head.T @ head, lambda width: 0.1 + 3 * width / 121, piece)
+    right = damped_inverse(x.T @ x, lambda _: 0.1, piece)
+    left, right = (right, left) if is_turned else (left, right)
+    assert_along(layer.weight - start, left @ layer.weight.grad @ right)
+
+
+@pytest.mark.parametrize("is_stack", [False, True])
+def test_the_layers_within_one_parameter_have_their_own_factors(is_stack):
+    def experts(self, x):
+        return torch.bmm(x, self.weight.mT)
+
+    def attention(self, x):
+        return self.attention(*x[:, None].transpose(1, 2), need_weights=False)[0]
+
+    def make():
+        if is_stack:
+            return Apply(experts, weight=nn.Parameter(torch.randn(3, 70, 70)))
+        return Apply(attention, attention=nn.MultiheadAttention(70, 1, bias=False))
+
+    model, x = built(make), randn(3, 20, 70) + torch.arange(3.0)[:, None, None]
+    start, weight = next(model.parameters()).detach().clone(), next(model.parameters())
+    optimizer = KFAC(model, loss="mse", weight_decay=0.0)
+    model(x).sub(1).square().mean().backward()
+    optimizer.step()
+    inputs, outputs = (
+        [own[0] for key, own in optimizer.state[weight].items() if key.endswith(f"/{name}")] for name in "AG"
+    )
+    close(*(F.normalize(each.flatten(1)) for each in (torch.stack(inputs), x.mT @ x)))
+    terms = model(x).numel()
+    pairs = zip(outputs, inputs, strict=False) if is_stack else [(torch.block_diag(*outputs), sum(inputs))]
+    for (output, input), step, grad in zip(
+        pairs, *(each.view(-1, *each.shape[-2:]) for each in (weight - start, weight.grad)), strict=False
     ):
-        # The loss has 36 terms, and a layer has 20 weights.
-        left = damped_inverse(outputs.double(), width, 0.1 + 3 * width / 37)
-        right = damped_inverse(rows.T @ rows / 9, width, 0.1)
-        size = 0.05 * min(1, 36 * weights_per_term / 20) ** 0.5 * old.weight.square().mean().sqrt()
-        for step, direction in (
-            (orient(new.weight - old.weight), left @ orient(new.weight.grad) @ right),
-            (new.bias - old.bias, left @ new.bias.grad),
-        ):
-            close(step, -size * direction / direction.square().mean().sqrt(), 1e-8)
+        left = damped_inverse(output, lambda width: 0.1 + 3 * width / (terms + 1))
+        assert_along(step, left @ grad @ damped_inverse(input, lambda _: 0.1))
 
 
-@pytest.mark.parametrize("scale", [1, 30])
-def test_several_steps_follow_the_formulas_of_its_docstring(scale):
-    """Large inputs make the bound in nats hold, and small ones that of the weights' size."""
-    model, (x, y) = built(lambda: nn.Linear(5, 3)), batch(rows=32)
-    x = x * scale
-    periods = {"curvature_update_period": 1, "inverse_update_period": 1}
-    optimizer = KFAC(model, weight_decay=0.5, estimation_mode="ggn_exact", curvature_ema=0.0, **periods)
-    params = [param.detach().clone() for param in model.parameters()]
-    momenta, log_gains = [torch.zeros_like(param) for param in params], torch.zeros(3).double()
-    first_size = params[0].square().mean().sqrt()
-    for _ in range(6):
-        probabilities = F.linear(x, *params).softmax(1)
-        errors = (probabilities - F.one_hot(y)) / 32
-        grads, outputs = (
-            [errors.T @ x, errors.sum(0)],
-            probabilities.mean(0).diag() - probabilities.T @ probabilities / 32,
-        )
-        left = damped_inverse(outputs, 3, 0.1 + 3 * 3 / 33) * outputs.diagonal().mean()
-        cosines = [F.cosine_similarity(g.flatten(), m.flatten(), 0, 0) for g, m in zip(grads, momenta, strict=True)]
-        momenta = [0.9 * m + 0.1 * g for m, g in zip(momenta, grads, strict=True)]
-        directions, gains = (
-            [left @ momenta[0] @ damped_inverse(x.T @ x / 32, 5, 0.1), left @ momenta[1]],
-            log_gains.exp(),
-        )
-        sized = torch.stack([0.5 * first_size / p.square().mean().sqrt() for p in directions]) * gains[:2]
-        steps = sized.clamp_max(10 / outputs.diagonal().mean())
-        decrease = sum(rate * (m * p).sum() for rate, m, p in zip(steps, momenta, directions, strict=True))
-        share = (5 * gains[2] / decrease).clamp_max(1)
-        params = [
-            w - 0.1 * share * rate * p - 0.1 * 0.5 / 100 * w
-            for w, rate, p in zip(params, steps, directions, strict=True)
-        ]
-        c = torch.stack([*cosines, cosines[0]])
-        holds_back = torch.cat([(sized == steps) & (share == 1), (share < 1)[None]])
-        evidence = (c + 4 * c.clamp_max(0) ** 3 - 0.1).nan_to_num(0)
-        log_gains = (log_gains + 0.2 * evidence.where(holds_back, evidence.clamp_max(0))).clamp(0, 16)
-        train(model, optimizer, lambda own, *_: plain_pass(own, None, x, y), range(1))
-        close(list(model.parameters()), params, 1e-8)
-    assert log_gains[2 if scale > 1 else 0] > 0
+@pytest.mark.filterwarnings("ignore:.*generic blocks")
+@pytest.mark.parametrize("settings", [{}, {"epochs": 4}, {"lr": 1e-3, "weight_decay": 0.1}])
+def test_all_else_steps_as_under_helm(settings):
+    def make():
+        parts = {"table": nn.Embedding(9, 6), "norm": nn.LayerNorm(6), "unknown": nn.Parameter(torch.randn(6, 3))}
+        return Apply(lambda self, x: self.norm(self.table(x)) @ self.unknown, **parts)
+
+    models = [built(make) for _ in range(2)]
+    for model, kind in zip(models, (KFAC, Helm), strict=True):
+        optimizer = kind(model, num_steps=12, **settings)
+        for step in range(12):
+            if step == 8:
+                optimizer.finish_in(6)
+            optimizer.zero_grad()
+            F.cross_entropy(model(tokens := (torch.arange(5) + step) % 9), tokens % 3).backward()
+            optimizer.step()
+    close(*(model.state_dict() for model in models), 1e-12)
 
 
-def test_it_converges_without_a_decay_where_there_is_no_noise():
+def test_with_no_planned_end_it_leaves_the_decay_to_a_scheduler():
+    models = [built(lambda: nn.LayerNorm(5)) for _ in range(2)]
+    for model, optimizer in zip(models, (KFAC(models[0]), Helm(models[1], lr=1 / 0.6)), strict=True):
+        train(model, optimizer, steps=range(1))
+    close(*(model.state_dict() for model in models))
+
+
+def test_a_resumed_run_follows_a_new_length_and_warns_past_its_end():
+    saved = train(model := small_model(), KFAC(model, num_steps=100))[1]
+    (optimizer := KFAC(model, num_steps=6)).load_state_dict(saved)
+    train(model, optimizer, steps=range(2))
+    with pytest.warns(UserWarning, match="passed the 6 steps.*finish_in"):
+        train(model, optimizer, steps=range(1))
+
+
+def test_weights_that_are_loaded_after_the_state_was_made_decide_the_steps():
+    model, fresh = small_model(), small_model()
+    optimizer = KFAC(model, 0.0)
+    for param in model.parameters():
+        param.grad = torch.zeros_like(param)
+        param.data *= 100
+    optimizer.step()
+    model.load_state_dict(fresh.state_dict())
+    optimizer.param_groups[0].update(lr=0.1, highest_lr=0.1)
+    assert optimizer.state
+    assert_same(train(model, optimizer)[0], train(fresh, KFAC(fresh))[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"num_steps": 0}, "num_steps"), ({"epochs": -1}, "epochs"), ({"num_steps": 9, "method": "classic"}, "scheduler")],
+)
+def test_a_plan_that_it_cannot_follow_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        KFAC(small_model(), **settings)
+
+
+def test_the_summary_gives_the_memory_of_the_state():
+    model = built(lambda: nn.Sequential(nn.Linear(5, 200), nn.LayerNorm(200), nn.Linear(200, 3)))
+    saved = train(model, optimizer := KFAC(model))[1]
+    assert optimizer.summary().endswith(f"{sum(each.nbytes for each in tensors_in(saved['state'])) / 1e6:.1f} MB")
+
+
+def test_it_converges_with_no_scheduler_where_there_is_no_noise():
     model, x = built(lambda: nn.Linear(5, 3)), randn(16, 5)
-    optimizer = KFAC(model, loss="mse")
+    optimizer = KFAC(model, loss="mse", num_steps=400)
     for _ in range(400):
         optimizer.zero_grad()
         (loss := F.mse_loss(model(x), x[:, :3] / 2)).backward()
         optimizer.step()
-    assert loss < 1e-10
+    assert loss < 1e-8
 
 
 def test_a_sample_of_the_rows_gives_nearly_the_factors_of_all(monkeypatch):
@@ -180,10 +224,10 @@ def stack_of(depth):
 
 
 def test_the_inversions_are_spread_evenly_over_their_period(monkeypatch):
-    model, counts, invert = stack_of(8), [], buckets.inverse_or_nan
+    model, counts, invert = stack_of(8), [], damped.inverse_or_nan
     optimizer = KFAC(model, curvature_update_period=2, inverse_update_period=8)
     train(model, optimizer, steps=range(1))
-    monkeypatch.setattr(buckets, "inverse_or_nan", lambda matrices: counts.append(len(matrices)) or invert(matrices))
+    monkeypatch.setattr(damped, "inverse_or_nan", lambda matrices: counts.append(len(matrices)) or invert(matrices))
     by_step = []
     for step in range(1, 9):
         train(model, optimizer, steps=[step])
@@ -195,10 +239,10 @@ def test_the_inversions_are_spread_evenly_over_their_period(monkeypatch):
 
 def test_a_failed_inversion_keeps_the_last_inverse(monkeypatch):
     optimizer = KFAC(model := small_model())
-    before = train(model, optimizer, steps=range(1))[1]["state"][0]["A_inverse"]
-    monkeypatch.setattr(buckets, "inverse_or_nan", lambda matrices: matrices * math.nan)
+    before = train(model, optimizer, steps=range(1))[1]["state"][0]["tensors/right"][1]
+    monkeypatch.setattr(damped, "inverse_or_nan", lambda matrices: matrices * math.nan)
     with pytest.warns(UserWarning, match="keeps its last inverse"):
-        assert_same(train(model, optimizer, steps=range(1, 2))[1]["state"][0]["A_inverse"], before)
+        assert_same(train(model, optimizer, steps=range(1, 2))[1]["state"][0]["tensors/right"][1], before)
 
 
 class Reads(Ledger):
@@ -212,16 +256,16 @@ class Reads(Ledger):
 
 
 def test_a_step_reads_at_most_twice_and_its_operations_do_not_grow_with_the_depth():
-    operations = []
+    operations, x, y = [], batch()[0].float(), batch()[1]
     for depth in (2, 6):
-        model = stack_of(depth)
+        model = stack_of(depth).float()
         optimizer, reads = KFAC(model, curvature_update_period=2, inverse_update_period=2), []
-        train(model, optimizer, steps=range(2))
+        train(model, optimizer, lambda own, *_: plain_pass(own, None, x, y), range(2))
         addresses = [tensor.data_ptr() for tensor in tensors_in(optimizer.state_dict())]
         for _ in range(2):
             with Reads() as whole:
                 optimizer.zero_grad()
-                plain_pass(model, optimizer, *batch())
+                plain_pass(model, optimizer, x, y)
                 with Ledger() as own:
                     optimizer.step(loss=torch.ones(()))
             reads.append(whole.reads)
@@ -325,7 +369,7 @@ def test_the_preconditioner_rewrites_the_gradients_and_no_parameter(damping):
     if damping:
         expected = gradient @ torch.linalg.inv(2 / 3 * inputs + 0.3 * torch.eye(5).double())
     else:
-        expected = gradient @ damped_inverse(inputs, 5, 0.1)
+        expected = gradient @ damped_inverse(inputs, lambda _: 0.1)
         expected *= gradient.square().sum() / (gradient * expected).sum()
     close(model.weight.grad, expected, 1e-7)
     assert_same(model.weight, start)

@@ -95,6 +95,7 @@ def test_pes_carries_the_noise_of_the_episode_in_progress_alone(monkeypatch):
         ({"loss_type": "last"}, (0.5 * 8**2, 0.5 * 6**2)),
         ({"loss_type": "min"}, (0.5 * 0.1**2, 0.5 * 1.1**2)),
         ({"loss_type": "last_recompute"}, (1, -1)),
+        ({"loss_type": "last", "relative": True}, (32 / 25, 18 / 25)),
         ({"loss_type": "last", "clip_loss_diff": 3.0}, (3, 0)),
         ({"loss_type": "min", "sign_delta_loss_scalar": 2.0}, (0, 2)),
     ],

@@ -14,7 +14,10 @@ from tests.helpers import HELM2, assert_same, randn, random_theta, seeded
 from tests.meta.problems import Operations, estimates, lopt_step, regression
 from torchlopt import Helm, learned, meta, tasks
 from torchlopt._tree import tree_index, tree_leaves
+from torchlopt.meta.streams import run_together
 from torchlopt.meta.unroll.attention import FusedAttention
+from torchlopt.meta.unroll.slots import repeated
+from torchlopt.meta.unroll.truncated_step import Unroll
 
 pytestmark = pytest.mark.filterwarnings("error:Cannot replay", "error:vmap cannot")
 SGD = learned.LearnableSGD(0.1)
@@ -213,6 +216,31 @@ def test_states_that_hold_each_particles_frozen_weights_go_on(tmp_path):
     assert_same(tree_index(loaded[1][0].partners["params"], 0), tree_index(state[1][0].partners["params"], 0))
     for start in (loaded, state):
         torch.testing.assert_close(new.update(start, seeded())[0][0], old.update(state, seeded())[0][0])
+
+
+@pytest.mark.parametrize("on_a_kernel", [True, False])
+def test_an_episode_that_is_told_its_epochs_is_a_run_of_helm_with_them(on_a_kernel):
+    batch, theta = (randn(8, 20).float(), randn(8, 3).float()), random_theta(HELM2)
+    model = nn.Sequential(nn.Linear(20, 40), nn.Tanh(), nn.Linear(40, 3))
+    # Every batch is the one row that holds these.
+    task = tasks.ModuleTask(model, nn.functional.mse_loss, tuple(each[None] for each in batch), 1)
+    step = lopt_step(task, HELM2, 12, 1, epochs_per_step=0.25)
+    state, thetas = step.init_step_state(theta, None, seeded()), repeated(repeated(theta, 1), 1)
+    if on_a_kernel:
+        unroll = Unroll(thetas, 0, 11, None, lambda *_: None, None)
+        state = tree_index(run_together([step._unroll(unroll, repeated(state, 1))], [step], batch[0].device)[0], 0)
+    for _ in range(0 if on_a_kernel else 11):
+        state, _ = step.unroll_step(theta, state, seeded(), None, None)
+
+    def distance_from_helms(epochs):
+        optimizer = Helm(own := copy.deepcopy(model), 12, epochs=epochs, weights=(HELM2, theta))
+        for _ in range(11):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(own(batch[0]), batch[1]).backward()
+            optimizer.step()
+        return (own[0].weight - state["params"]["0.weight"][0]).norm()
+
+    assert distance_from_helms(3) < distance_from_helms(None) / 20
 
 
 @pytest.mark.parametrize(("known_at", "given", "told_at"), [(0.0, 12, None), (0.75, None, 9), (1.0, None, None)])

@@ -329,6 +329,7 @@ def test_a_loss_in_half_precision_is_refused_under_autocast():
         ({"compile": True, "replay": False}, "replay is False"),
         ({"length_known_at": 80}, "a share of the episode"),
         ({"length_known_at": 0.8}, "learnable_sgd cannot learn of a run's end late"),
+        ({"epochs_per_step": 0.1}, "learnable_sgd cannot be told the epochs"),
         ({"step_factor": "layer"}, "step_factor must be None, 'global' or 'tensor'"),
         ({"step_factor": "global", "step_factor_range": (2, 1)}, "0 < low <= high"),
     ],

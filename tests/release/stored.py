@@ -31,11 +31,11 @@ def assert_reaches(found, reached, start):
         torch.testing.assert_close(ours.detach(), theirs, rtol=1e-6, atol=2e-4 * way)
 
 
-def assert_heads_for(found, reached, start):
+def assert_heads_for(found, reached, start, least_cosine=0.97):
     """Each tensor has gone in nearly the same direction, and not much farther."""
     for ours, theirs, first in zip(found, reached, start, strict=True):
         if (way := (theirs - first).flatten()).any():
             own = (ours - first).flatten()
             cosine = torch.cosine_similarity(own, way, 0, eps=0)
-            assert cosine > 0.97, f"The directions are not close: {cosine}"
+            assert cosine > least_cosine, f"The directions are not close: {cosine}"
             assert own.norm() < 5 * way.norm(), f"The lengths are not close: {own.norm()}, {way.norm()}"

@@ -11,6 +11,7 @@ EPISODES = {
     "step_factor": None,
     "step_factor_range": [0.1, 10],
     "length_known_at": 0,
+    "tell_epochs": False,
 }
 FACTOR = {"step_factor": "global", "step_factor_range": [0.5, 2]}
 MUON = {"_target_": "torchlopt.experiments.muon.Muon"}

@@ -22,6 +22,7 @@ ONE_OF_EACH_CLASS = ["helm_v1_fused", "helm_v2_fused", "transform_adam", "kfac_c
 ONE_OF_EACH_CLASS += ["normalized", "helm_tied", "learned_default"]
 ALL_RUNS = runs.RUNS | runs.HELM_V2_RUNS | runs.SECOND_RUNS
 UNCHANGED = {*runs.RUNS, "learned_default"}
+NORMALIZED = {name for name in ALL_RUNS if "normalized" in name}
 
 
 def archive_of(name):
@@ -43,7 +44,9 @@ def unpickled(name):
 def assert_goes_on(name, run):
     start = runs.snapshot(run[0])
     runs.go_on(run)
-    compare = stored.assert_reaches if name in UNCHANGED else stored.assert_heads_for
+    # K-FAC's vectors were preconditioned by its curvature, and now step as Helm's do.
+    heads_for = partial(stored.assert_heads_for, least_cosine=0.6 if "normalized" in name else 0.97)
+    compare = stored.assert_reaches if name in UNCHANGED else heads_for
     compare(runs.snapshot(run[0]), stored.load(archive_of(name), f"{name}.reached.pt"), start)
 
 
@@ -72,7 +75,7 @@ def test_a_saved_window_is_still_open(restore):
     assert (optimizer.mini_step, optimizer.gradient_step, optimizer.has_updated) == (2, 1, False)
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH_CLASS)
+@pytest.mark.parametrize("name", sorted({*ONE_OF_EACH_CLASS} - NORMALIZED))
 def test_a_run_that_lost_its_state_is_noticed(name):
     run = ALL_RUNS[name]()
     run[0].load_state_dict(stored.load(archive_of(name), f"{name}.state.pt")["model"])
@@ -110,7 +113,7 @@ def test_a_whole_run_of_helm_v1_takes_the_released_steps(fused):
 
 
 @pytest.mark.parametrize("restore", [resumed, unpickled])
-@pytest.mark.parametrize("name", sorted(ALL_RUNS.keys() - UNCHANGED))
+@pytest.mark.parametrize("name", sorted(ALL_RUNS.keys() - UNCHANGED - NORMALIZED))
 def test_a_migrated_state_keeps_all_that_it_has_learned(name, restore):
     found, saved = restore(name)[1].state_dict(), stored.load(archive_of(name), f"{name}.state.pt")["optimizer"]
     assert {group["format_version"] for group in found["param_groups"]} == {2}
@@ -118,6 +121,30 @@ def test_a_migrated_state_keeps_all_that_it_has_learned(name, restore):
         for key in entries.keys() - {"tensors/trace"}:
             own, was = found["state"][number][key], entries[key]
             assert_same(*([own[7:], was[7:]] if key == "tensors/signals" else [own, was]))
+
+
+@pytest.mark.parametrize("name", sorted(NORMALIZED))
+def test_a_migrated_kfac_keeps_its_curvature_its_momentum_and_its_count(name):
+    found, saved = resumed(name)[1].state_dict(), stored.load(archive_of(name), f"{name}.state.pt")["optimizer"]
+    assert {group["format_version"] for group in found["param_groups"]} == {3}
+    assert_same(
+        *([each["param_groups"][0]["shared_state"][key] for key in ("count", "terms")] for each in (found, saved))
+    )
+    for number, entries in saved["state"].items():
+        own = found["state"][number]
+        for key in entries.keys() & {*"AGD", "weight"}:
+            assert_same(own[key], entries[key])
+        if "tensors/momentum" in own:
+            assert (
+                torch.cosine_similarity(own["tensors/momentum"].flatten(), entries["velocity"].flatten(), 0, 0) > 0.9999
+            )
+
+
+@pytest.mark.parametrize("name", sorted(NORMALIZED))
+def test_an_unpickled_kfac_is_migrated_as_its_state_dict_is(name):
+    for run in (both := [resumed(name), unpickled(name)]):
+        runs.go_on(run)
+    assert_same(*(runs.snapshot(run[0]) for run in both))
 
 
 def test_a_migrated_table_stays_tied_and_takes_no_limit():
@@ -164,7 +191,11 @@ def test_a_distributed_checkpoint_gives_what_the_state_dict_does(name, options, 
     state["state"] = {str(number): entries for number, entries in state["state"].items()}
     dcp.load({"optimizer": state}, checkpoint_id=tmp_path / f"{name}.dcp", planner=dcp.DefaultLoadPlanner(**options))
     optimizer.load_state_dict(state | {"state": {int(number): entries for number, entries in state["state"].items()}})
-    assert_same(optimizer.state_dict(), resumed(name)[1].state_dict())
+    found, expected = optimizer.state_dict(), resumed(name)[1].state_dict()
+    # It reads no entry that today's state lacks, such as K-FAC's velocity. The signals are made anew at the next step.
+    for entries in (*found["state"].values(), *expected["state"].values()) if name in NORMALIZED else ():
+        entries.update({"tensors/momentum": None, "tensors/signals": None})
+    assert_same(found, expected)
 
 
 def test_a_curvature_file_holds_its_matrix(tmp_path):

@@ -49,6 +49,8 @@ def _take_harmless_changes(was: dict[str, Any], now: Mapping[str, Any]) -> None:
     if was.get("_target_") == "torchlopt.KFAC" and "method" not in was:
         was.pop("normalize", None)
         keys.append("method")
+    if was.get("_target_") == "torchlopt.KFAC" and was.get("weight_decay") == 0 and now.get("weight_decay") is None:
+        keys.append("weight_decay")
     if was.get("_target_") == "torchlopt.LearnedOptimizer":
         old_defaults = {"weights": "helm-v1", "weight_decay": 0}
         keys += [key for key, value in old_defaults.items() if was.get(key) == value and now.get(key) is None]

@@ -31,7 +31,9 @@ def _has_network(tensors: Any, shape: tuple[int, int]) -> bool:
 
 
 def _padded(tensors: dict[str, Tensor], sign: int) -> dict[str, Tensor]:
-    paddings = {name: own for name in tensors for end, own in _PADDINGS.items() if name.endswith(end)}
+    # An outer optimizer also keeps a count under each weight's name.
+    names = [name for name, value in tensors.items() if value.ndim]
+    paddings = {name: own for name in names for end, own in _PADDINGS.items() if name.endswith(end)}
     return tensors | {name: F.pad(tensors[name], [sign * each for each in own]) for name, own in paddings.items()}
 
 

@@ -26,6 +26,7 @@ from torchlopt.experiments.loop import Training
 from torchlopt.experiments.optimizers import build_optimizer, build_schedule
 from torchlopt.experiments.results import Result, environment
 from torchlopt.experiments.validation import Validator
+from torchlopt.learned.helm.length import PlansRun
 from torchlopt.learned.helm.optimizer import Helm
 from torchlopt.tasks import ModuleTask
 
@@ -73,7 +74,8 @@ class _Run:
         task.check_fit(model)
         module = parallel.distribute(model, config.parallel)
         optimizer = self._optimizer = build_optimizer(config.optimizer, task, module)
-        if isinstance(optimizer, Helm) and config.optimizer.get("num_steps"):
+        has_an_end = config.optimizer.get("num_steps") or config.optimizer.get("schedule", "constant") != "constant"
+        if isinstance(optimizer, PlansRun) and optimizer._plans_run() and has_an_end:
             batches = config.steps * config.accumulate * parallel.rank_and_size()[1]
             optimizer._follow_epochs(epochs_in(task.datasets.train, batches))
         if config.compile:

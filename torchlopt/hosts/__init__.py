@@ -1,4 +1,4 @@
-"""Adapters for trainers. They hand the loss to the rules that read it, and the run's length to `Helm`."""
+"""Adapters for trainers. They hand the loss to the rules that read it, and the run's length to `Helm` and `KFAC`."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchlopt.learned.helm.length import PlansRun
 from torchlopt.learned.helm.optimizer import Helm
 
 __all__ = ["observe_loss", "step_sizes"]
@@ -30,6 +31,11 @@ def step_sizes(optimizer: Any) -> dict[str, float]:
 
 def _helms(optimizers: Sequence[Any]) -> list[Helm]:
     return [each for each in map(_innermost, optimizers) if isinstance(each, Helm)]
+
+
+def _planners(optimizers: Sequence[Any]) -> list[PlansRun]:
+    """Those that can be told the length of the run, and its epochs."""
+    return [each for each in map(_innermost, optimizers) if isinstance(each, PlansRun) and each._plans_run()]
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from torchlopt._precision import unscale, widen
-from torchlopt.hosts import _averaged, _check_coverage, _helms, _innermost, observe_loss, step_sizes
+from torchlopt.hosts import _averaged, _check_coverage, _helms, _innermost, _planners, observe_loss, step_sizes
 
 
 class LossCallback(Callback):
-    """Hands the optimizer the mean loss of each accumulation window, and a `Helm` the steps and epochs to come.
+    """Hands the optimizer the mean loss of each window, and `Helm` or `KFAC` the steps and epochs to come.
 
     Lightning itself gives only the last micro-batch's loss divided by k, and under a GradScaler none.
 
@@ -36,21 +36,21 @@ class LossCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A checkpoint has been loaded by now. A run with no known end stays open."""
-        helms: list[Any] = [optimizer for optimizer in trainer.optimizers if _helms([optimizer])]
-        if any(helm._average is not None for helm in _helms(helms)):
+        planners: list[Any] = [optimizer for optimizer in trainer.optimizers if _planners([optimizer])]
+        if any(helm._average is not None for helm in _helms(planners)):
             # No hook runs before a checkpoint's weights are gathered.
             vars(trainer)["save_checkpoint"] = functools.partial(_save_with_average, trainer)
         self._logged_at = trainer.global_step
         self._paces = {}
         if epochs := _epochs(trainer):
-            for helm in _helms(helms):
-                helm._follow_epochs(epochs)
+            for each in _planners(planners):
+                each._follow_epochs(epochs)
         if not pl_module.automatic_optimization:
-            self._paces = {helm: _Pace(_innermost(helm)._steps_taken()) for helm in helms}
+            self._paces = {each: _Pace(_innermost(each)._steps_taken()) for each in planners}
             # Where a resumed run stands is known once a batch has ended.
             self._batch_began_at = None if trainer.global_step else 0.0
-        elif helms and 0 < (total := trainer.estimated_stepping_batches) < math.inf:
-            helms[0]._follow_trainer(int(total), trainer.global_step)
+        elif planners and 0 < (total := trainer.estimated_stepping_batches) < math.inf:
+            planners[0]._follow_trainer(int(total), trainer.global_step)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         """Undo Lightning's scaling, and hand over the mean so far."""
@@ -71,9 +71,9 @@ class LossCallback(Callback):
         if not self._paces:
             return
         self._batch_began_at = now = _progress(trainer, outputs_batch_and_index[-1] + 1)
-        for helm, pace in self._paces.items():
+        for optimizer, pace in self._paces.items():
             if (total := pace.revised_total(now)) is not None:
-                helm._follow_trainer(total, pace.done)
+                optimizer._follow_trainer(total, pace.done)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Validate the average."""

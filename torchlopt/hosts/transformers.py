@@ -15,7 +15,16 @@ from transformers.trainer_utils import has_length
 from transformers.training_args import OptimizerNames
 from transformers.utils import is_sagemaker_mp_enabled
 
-from torchlopt.hosts import _averaged, _check_coverage, _helms, _innermost, _unwrapped, observe_loss, step_sizes
+from torchlopt.hosts import (
+    _averaged,
+    _check_coverage,
+    _helms,
+    _innermost,
+    _planners,
+    _unwrapped,
+    observe_loss,
+    step_sizes,
+)
 from torchlopt.kfac.optimizer import KFAC
 from torchlopt.learned.helm.optimizer import Helm
 from torchlopt.learned.layout import marked_groups
@@ -93,7 +102,7 @@ class LossTrainer(Trainer):
                 self.optimizer = helm = kind(self._groups(whole, keywords), **keywords)
                 helm._watch(whole)
             elif issubclass(kind, KFAC) and keywords.get("method") != "classic":
-                self.optimizer = kind(**{"model": whole, "weight_decay": self.args.weight_decay} | keywords)
+                self.optimizer = kind(**{"model": whole, "weight_decay": self.args.weight_decay or None} | keywords)
         super().create_optimizer(*[] if model is None else [model])
         if self._helm_arguments is None:
             _check_coverage([self.optimizer], whole)
@@ -105,6 +114,9 @@ class LossTrainer(Trainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """As the base class's, but for a `Helm` that chooses its own rate."""
         optimizer = optimizer or self.optimizer
+        if self.lr_scheduler is None and _planners([optimizer]):
+            self.remove_callback(_TellsEpochs)
+            self.add_callback(_TellsEpochs)
         if self.lr_scheduler is None and _helms([optimizer]):
             schedule, has_warmup = self.args.lr_scheduler_type, self.args.get_warmup_steps(num_training_steps) > 0
             has_adamws_rate = all(group["lr"] < LEAST_MULTIPLIER for group in optimizer.param_groups)
@@ -119,8 +131,6 @@ class LossTrainer(Trainer):
             self.remove_callback(_TellsLength)
             if not has_adamws_rate or schedule in _CONSTANT_SCHEDULES:
                 self.add_callback(_TellsLength)
-            self.remove_callback(_TellsEpochs)
-            self.add_callback(_TellsEpochs)
         return super().create_scheduler(num_training_steps, optimizer)
 
     def training_step(self, *arguments: Any, **keywords: Any) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import ParamsT
 
 from torchlopt import _cuda_graph, _internals
-from torchlopt._checks import check_not_negative
+from torchlopt._checks import check_count, check_not_negative, check_positive
 from torchlopt._distributed import Ranks, several_processes
 from torchlopt._precision import no_autocast
 from torchlopt._random import GlobalDraws
@@ -28,7 +28,8 @@ from torchlopt.kfac.fitted.matrix import FittedCurvature
 from torchlopt.kfac.hooks import ModelHooks
 from torchlopt.kfac.losses.criteria import Objective
 from torchlopt.kfac.methods.base import BoundStep, StepInputs, as_tensors, counters_of, mean_gradients
-from torchlopt.optim.base import VersionedOptimizer, is_scalar, loss_for_step, only_asks_for_state, run_closure
+from torchlopt.learned.helm.length import PlansRun
+from torchlopt.optim.base import is_scalar, loss_for_step, only_asks_for_state, run_closure
 from torchlopt.optim.groups import Member, check_is_state_dict, members_of
 from torchlopt.optim.state import SplitState, restored
 from torchlopt.optim.step_sizes import check_capturable
@@ -38,36 +39,31 @@ _REPLAYS_DO_NOT_MEASURE = (
     "from now on, each of those measures it."
 )
 
+_CLASSIC_HAS_NO_PLAN = "K-FAC's classic method plans no run, so it takes no num_steps or epochs. Give it a scheduler."
 
-class KFAC(VersionedOptimizer):
+
+class KFAC(PlansRun):
     """Train `model` with K-FAC in an ordinary PyTorch loop: `loss.backward(); optimizer.step()`.
+
+        optimizer = KFAC(model, num_steps=2000)
 
     K-FAC (Martens and Grosse, 2015) takes each layer's curvature to be the Kronecker product of two factors. In a
     layer `y = W @ a + b`, let `d` be the gradient at `y` of the loss on labels drawn from the model's own predictions,
     with each term weighted by the root of its coefficient. Both factors are moving averages, kept as diagonal blocks
-    about 128 wide, and scaled to a mean eigenvalue of 1 before they are damped:
+    of at most 128, each of which is scaled to a mean eigenvalue of 1 before it is damped:
 
         A = mean of a @ a.T over the rows,   G = sum of d @ d.T,   mean(X) = trace(X) / len(X)
-        A_inv = inverse(A / mean(A) + sqrt(damping)) / mean(A)
+        A_inv = inverse(A / mean(A) + sqrt(damping))
         G_inv = inverse(G / mean(G) + sqrt(damping) + 3 * block_width / (samples + 1))
 
-    The default method, "normalized", takes its direction from them, and its length from the size of the weights. For
-    the weight and for the bias of each layer, with `grad` cut to 5 times the running mean of its global norm:
+    The default method, "normalized", takes its direction from them, and all else from `Helm`: the size of each step,
+    the momentum, the decay and the schedule. For a matrix `W`, with `m` Helm's momentum and its lookahead:
 
-        m    <- momentum * m + (1 - momentum) * grad
-        p     = G_inv @ m @ A_inv                      (for a bias, G_inv @ m)
-        rate  = min(0.5 * share * gain * initial_rms(W) / rms(p),  10 / mean(G))
-        rate *= min(1, 5 * gain / (matrices * sum(rate * m * p)))     (over W and b, if the loss is in nats)
-        W    <- W - lr * rate * p - lr * weight_decay / 100 * W
+        p  = G_inv @ m @ A_inv
+        W <- W - lr / 0.1 * step * (clamp(p / rms(p), -5, 5) + decay * W)         (in each tile of 128 x 128)
 
-        c = cosine(grad, m before this step)
-        log(gain) <- clamp(log(gain) + 0.2 * (c + 4 * min(c, 0)**3 - 0.1), 0, 16)
-
-    Each of the three bounds with a `gain` has its own, which grows only while that bound holds the step back. `share`
-    is `min(1, sqrt(300 * terms / weights))`, for the terms of a batch's loss and the weights of this layer or the
-    median one, whichever has fewer. `samples` counts the terms in G's average, and `matrices` the layers that are not
-    norms. Norms and unknown parameters have one diagonal in place of A and G, and an embedding's A is diagonal. An
-    entry whose gradient is 0 does not move, except in an embedding. The manual's page on K-FAC has the special cases.
+    `samples` counts the loss's terms in G's average. Vectors, embedding tables and matrices whose layers K-FAC does not
+    know step as under Helm. The manual's page on K-FAC has the special cases.
 
     With `method="classic"` the step is kfac-jax's, with whole factors:
 
@@ -80,16 +76,18 @@ class KFAC(VersionedOptimizer):
 
     Args:
         model: The module whose output the loss reads.
-        lr: By default 0.1. In the default method, a rate that has never reached 0.02 is taken as AdamW's, and is the
-            most that a step's root mean square may be. With `use_adaptive_learning_rate` it multiplies the chosen
-            step, and is 1 by default.
+        lr: By default 0.1, at which the default method takes the steps that it finds. There, a rate that has never
+            reached 0.02 is taken as AdamW's, and is the most that a step's root mean square may be. With
+            `use_adaptive_learning_rate` it multiplies the chosen step, and is 1 by default.
         damping: A share of each block's mean eigenvalue, by default 0.01. The classic method adds it to the curvature.
         loss: "cross_entropy", "nll", "kl_div", "contrastive", "binary_cross_entropy", "bce_on_probabilities", "mse",
             "huber", "smooth_l1", "l1", or "empirical" for any other; or the criterion module that the loop calls; or a
             list of those for a tuple of outputs; or a function of the output that calls `kfac.register_*_loss`.
-        momentum: By default 0.9, and 0.8 in the classic method.
-        weight_decay: AdamW's, at AdamW's rate or else at a hundredth of `lr`. In the classic method, an L2 penalty.
+        momentum: By default 0.9, around which the default method chooses its own. In the classic method, 0.8.
+        weight_decay: As `Helm`'s, and by default chosen. In the classic method an L2 penalty, by default 0.
         reduction: How a named loss is reduced: "mean", "sum", or "batchmean" for a sum divided by the batch size.
+        num_steps, epochs: The optimizer steps in the whole run, and how often they pass over the data, as for `Helm`.
+            With `num_steps` the default method needs no scheduler.
         params: Parameters or param groups. By default all of the model's.
         class_dim: The axis of the classes, for "cross_entropy".
         output_fn: Picks the loss's input from the model's output. By default that is the output, or its `.logits`.
@@ -111,9 +109,11 @@ class KFAC(VersionedOptimizer):
         damping: float | None = None,
         loss: Any = "cross_entropy",
         momentum: float | None = None,
-        weight_decay: float = 0.0,
+        weight_decay: float | None = None,
         reduction: str = "mean",
         *,
+        num_steps: int | None = None,
+        epochs: float | None = None,
         params: ParamsT | None = None,
         class_dim: int = -1,
         output_fn: Callable[[Any], Any] | None = None,
@@ -129,6 +129,12 @@ class KFAC(VersionedOptimizer):
                 f"KFAC needs the model itself, to see its layers, and got a {type(model).__name__}. "
                 "Write KFAC(model), and pass param groups as params=."
             )
+        if num_steps is not None:
+            check_count("num_steps", num_steps)
+        if epochs is not None:
+            check_positive("epochs", epochs)
+        if method == "classic" and (num_steps or epochs):
+            raise ValueError(_CLASSIC_HAS_NO_PLAN)
         given: Any = list(model.parameters()) if params is None else params if torch.is_tensor(params) else list(params)
         if loss == "empirical" or (isinstance(loss, list | tuple) and "empirical" in loss):
             settings.setdefault("estimation_mode", "fisher_empirical")
@@ -141,12 +147,14 @@ class KFAC(VersionedOptimizer):
         if rates["damping"] is None and objective.is_one_mean:
             rates["damping"] = methods.DAMPING
         self.stats: dict[str, Any] = {}
-        super().__init__(given, rates | {"weight_decay": weight_decay}, self._method.rule)
-        decays = [group["weight_decay"] for group in self.param_groups]
+        rates["weight_decay"] = 0.0 if weight_decay is None and method == "classic" else weight_decay
+        super().__init__(given, rates, self._method.rule)
+        self._plan_run(num_steps, epochs)
+        decays = [group["weight_decay"] or 0 for group in self.param_groups]
         if (trainer := _internals.calling_trainer()) and trainer.args.weight_decay not in (0, *decays):
             warnings.warn(
                 f"The Trainer's weight_decay={trainer.args.weight_decay} does not reach KFAC, which trains with "
-                f"weight_decay={max(decays)}. Put 'weight_decay' among KFAC's keywords.",
+                f"weight_decay={max(decays) or weight_decay}. Put 'weight_decay' among KFAC's keywords.",
                 stacklevel=3,
             )
         if params is None:
@@ -179,9 +187,17 @@ class KFAC(VersionedOptimizer):
         with self._loading(state_dict):
             super().load_state_dict(state_dict)
 
+    def finish_in(self, steps: int) -> None:
+        """Plan to end `steps` steps from now. It can be called again, also after the end, to go on."""
+        if not self._plans_run():
+            raise ValueError(_CLASSIC_HAS_NO_PLAN)
+        super().finish_in(steps)
+
     def summary(self) -> str:
         """A table of each parameter's block and its memory."""
-        return self._collector.curvature().summary(self._collector.unseen)
+        collector = self._collector
+        sizes = self._method.step_elements(collector.model, self._tracked(members_of(self.param_groups)))
+        return collector.curvature().summary(collector.unseen, sizes)
 
     def remove_hooks(self) -> None:
         """Leave the model as it was. The optimizer can take no further step."""
@@ -225,7 +241,9 @@ class KFAC(VersionedOptimizer):
         state = dict(stored.upgrade_pickle(state))
         if "parts" in state:
             model, objective, settings, window, window_ranks = state.pop("parts")
-            self._method = methods.BY_RULE[state["_rule_name"]](**settings)
+            kind = methods.BY_RULE[state["_rule_name"]]
+            version = stored.version_to_go_on_in(state["param_groups"][0], kind.newest_format)
+            self._method = kind(**settings | {"format_version": version})
             self._collector = Collector(self, model, Objective(**objective), self._method)
             self._collector.window, self._collector.window_ranks = Sums(**window), window_ranks
             self._hooks = ModelHooks(self._collector)
@@ -251,7 +269,7 @@ class KFAC(VersionedOptimizer):
         loss = loss_for_step(result if draws else loss, self._observed, result)
         self._hooks.close()
         ranks, are_averaged = collector.ranks()
-        likes = {key: own["velocity"] for key, own in bound.state.own.items()} if ranks.size > 1 else {}
+        likes = curvature.likes() if ranks.size > 1 else {}
         if not (grads := grads if are_averaged else mean_gradients(ranks, grads, likes)):
             return
         with no_autocast(curvature.device):
@@ -266,6 +284,8 @@ class KFAC(VersionedOptimizer):
         if draws is not None:
             bound.adapt_damping_(inputs, stats, partial(self._evaluate_again, closure, draws, curvature))
         self.stats.update(as_tensors(stats))
+        if "model/end" in (shared := bound.state.shared):
+            self._watch_horizon(shared["count"], shared["model/end"])
         if sums is not None and not stats["skipped"]:
             curvature.warn_of_blind_spots(bound.state.own, grads, collector.unseen)
 
@@ -321,13 +341,28 @@ class KFAC(VersionedOptimizer):
 
     def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
         curvature = self._method.curvature_of(self._collector.model, members)
-        own = curvature.init(curvature.params)
-        fresh = SplitState(self._method.first_shared(next(iter(own.values()))["velocity"]), own)
-        saved = saved._replace(own={key: stored.with_gains(entries) for key, entries in saved.own.items()})
-        return restored(saved, fresh, members)
+        complete = partial(self._method.completed, model=self._collector.model, members=members)
+        shared = self._method.first_shared(next(iter(curvature.likes().values())))
+        fresh = SplitState(shared, complete(curvature.init(curvature.params)))
+        if stored.lacks_helms_entries(next(iter(members.values())).group, saved):
+            saved = stored.upgraded(saved, shared, self._method.writes_gradients)
+            saved = saved._replace(own=complete(saved.own))
+        loaded = restored(saved, fresh, members)
+        if self._plans_run():
+            self._follow_own_length_(loaded.shared)
+        return loaded
+
+    def _plans_run(self) -> bool:
+        return self._method.plans_run
+
+    def _follow_trainer(self, total: int, done: int) -> None:
+        # A scheduler brings its own decay, and leaves "initial_lr" in the groups.
+        if not any("initial_lr" in group for group in self.param_groups):
+            super()._follow_trainer(total, done)
 
     def _follow_stored_state(self) -> None:
-        stored.upgrade_groups_(self)
+        stored.upgrade_(self, self._method.first_shared, self._method.writes_gradients)
+        super()._follow_stored_state()
         if "plan" in self._cache:
             self._cache["plan"].follow_state()
 
@@ -367,6 +402,7 @@ class KFAC(VersionedOptimizer):
         before = [] if method is self._method else [(each, dict(vars(each))) for each in (self, self._collector)]
         if method.rule != self._rule_name:
             self._rule_name, self.defaults = method.rule, self.defaults | {"damping": method.default_damping}
+            self.defaults["weight_decay"] = self.defaults["weight_decay"] or 0.0
         if before:
             self._method = method
             self._collector.use(method)

@@ -7,7 +7,15 @@ from torch import nn
 from torchlopt.kfac.fitted.matrix import FittedCurvature
 from torchlopt.kfac.optimizer import KFAC
 
-_THE_OPTIMIZERS = ("lr", "momentum", "weight_decay", "decoupled_weight_decay", "norm_constraint", "betas")
+_THE_OPTIMIZERS: tuple[str, ...] = (
+    "lr",
+    "momentum",
+    "weight_decay",
+    "decoupled_weight_decay",
+    "norm_constraint",
+    "betas",
+)
+_THE_OPTIMIZERS += ("num_steps", "epochs")
 
 
 class Preconditioner:
@@ -32,8 +40,9 @@ class Preconditioner:
         for name in settings:
             if name in _THE_OPTIMIZERS or name.startswith("use_adaptive"):
                 raise TypeError(f"Preconditioner takes no step, so it has no {name}. That is for your optimizer.")
-        self._kfac = KFAC(model, 1.0, damping, loss, 0.0, **settings)
+        self._kfac = KFAC(model, 1.0, damping, loss, 0.0, 0.0, **settings)
         self._kfac._method.writes_gradients = True
+        self._kfac._collector.use(self._kfac._method)
 
     def step(self) -> None:
         """Rewrite the gradients of the backward passes since the last call."""

@@ -43,6 +43,7 @@ class Settings:
     seed: int = 0
     # A layer with very many rows is measured on a sample of them, and a GPU multiplies in TF32.
     _economises: ClassVar[bool] = False
+    _has_velocity: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._check_curvature()

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -30,7 +29,7 @@ from torchlopt.optim.bridge import TransformOptimizer
 from torchlopt.optim.groups import Member, check_is_state_dict, members_of, saved_shared_state
 from torchlopt.optim.plan import BoundStep, Plan
 from torchlopt.optim.resume import refill
-from torchlopt.optim.state import Entries, SplitState, StateLayout, restored
+from torchlopt.optim.state import SplitState, StateLayout, restored
 from torchlopt.optim.transform_step import TransformStep
 from torchlopt.transform.base import Transform, picklable
 
@@ -260,24 +259,8 @@ class LearnedOptimizer(TransformOptimizer):
         super()._run(plan, grads, loss)
         if plan.shards is not None:
             self._cache["unconsolidated"] = plan
-        if self._rule._last_step and "passed_horizon" not in self._cache:
-            self._watch_horizon(plan.parts.shared)
-
-    def _watch_horizon(self, shared: Entries) -> None:
-        if "horizon_readers" not in self._cache:
-            self._cache["horizon_readers"] = _cuda_graph.LateReader(), _cuda_graph.LateReader()
-        counts, horizons = self._cache["horizon_readers"]
-        count, horizon = counts.read(shared["count"]), horizons.read(shared[f"model/{self._rule._last_step}"])
-        if horizon and count > horizon:
-            self._cache["passed_horizon"] = True
-            warnings.warn(
-                f"{type(self).__name__} has passed the {int(horizon)} steps that it planned for, and its steps are now "
-                f"too small to train. {self._past_the_end()}",
-                stacklevel=2,
-            )
-
-    def _past_the_end(self) -> str:
-        return "To go on, build a new one with the num_steps that remain, and load no state."
+        if self._rule._last_step:
+            self._watch_horizon(plan.parts.shared["count"], plan.parts.shared[f"model/{self._rule._last_step}"])
 
     def _consolidate(self) -> None:
         if (plan := self._cache.pop("unconsolidated", None)) is not None:

@@ -1,5 +1,6 @@
 """What our optimizers that keep a state of their own share: the saved format, and the loss that they are handed."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from numbers import Real
@@ -105,6 +106,24 @@ class VersionedOptimizer(torch.optim.Optimizer, ABC):
 
     def _check_group(self, group: dict[str, Any]) -> None:
         check_settings(group)
+
+    def _watch_horizon(self, count: Tensor, horizon: Tensor) -> None:
+        """Warn once if a rule whose steps fade by a planned end has passed it."""
+        if "horizon" not in self._cache:
+            self._cache["horizon"] = [_cuda_graph.LateReader(), _cuda_graph.LateReader()]
+        if not (readers := self._cache["horizon"]):
+            return
+        taken, planned = readers[0].read(count), readers[1].read(horizon)
+        if planned and taken > planned:
+            readers.clear()
+            warnings.warn(
+                f"{type(self).__name__} has passed the {int(planned)} steps that it planned for, and its steps are now "
+                f"too small to train. {self._past_the_end()}",
+                stacklevel=2,
+            )
+
+    def _past_the_end(self) -> str:
+        return "To go on, build a new one with the num_steps that remain, and load no state."
 
     def _forget_run(self) -> None:
         # A graph needs the plans that it holds to live on.

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -59,7 +60,7 @@ class _HeatResiduals(nn.Module):
 
     def __init__(self, sizes: list[int], frequency: float) -> None:
         super().__init__()
-        self.hidden = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
+        self.hidden: Any = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
         self.head, self.wavenumber = nn.Linear(sizes[-1], 1), math.pi * frequency
 
     def forward(self, points: Tensor) -> Tensor:

@@ -12,9 +12,6 @@ from torchlopt.kfac.blocks.kronecker import Kronecker
 from torchlopt.kfac.blocks.unfactored import Diagonal
 from torchlopt.kfac.capture.calls import MatrixCall, Total
 
-# The size of the block's mean eigenvalue, the RMS that its weights began with, and how far the bounds on its weights'
-# step, on its bias's step and on the decrease of the loss have been lifted.
-_SCALARS: Shapes = {"mean_curvature": (1,), "weight_size": (1,), "log_gain": (3,)}
 # Products with a piece cost four times its width for each weight, where the model's step costs six for each row.
 PIECE_WIDTH = 128
 _NARROWEST_PIECE = 32
@@ -29,7 +26,7 @@ class PiecewiseKronecker(Kronecker):
     _title = "Kronecker"
 
     def state_shapes(self) -> Shapes:
-        return super().state_shapes() | _SCALARS
+        return {name: self._shape(name) for name in "AG"}
 
     def whole_factors(self, state: BlockState) -> dict[str, Tensor]:
         factors = {}
@@ -58,13 +55,19 @@ class PiecewiseKronecker(Kronecker):
         return call.input_sum(dtype, self._diagonal[side], None, self.pieces[side], total), call.count_rows()
 
 
+class CachedKronecker(PiecewiseKronecker):
+    """The factors, with their inverses."""
+
+    state_shapes = Kronecker.state_shapes
+
+
 class CachedDiagonal(Diagonal):
     """The diagonal, with its inverse."""
 
     _title = "Diagonal"
 
     def state_shapes(self) -> Shapes:
-        return {"D": self.layer.shape, "D_inverse": self.layer.shape} | _SCALARS
+        return {"D": self.layer.shape, "D_inverse": self.layer.shape}
 
     def sum_shapes(self) -> Shapes:
         return {"D": self.layer.shape}

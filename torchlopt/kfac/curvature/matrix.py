@@ -29,7 +29,8 @@ class Curvature:
     def __init__(
         self, params: Mapping[str, Tensor], names: Mapping[str, str], uses: Iterable[Use], settings: Settings
     ) -> None:
-        self._names = names
+        self._names, self._has_velocity = names, settings._has_velocity
+        self._forms = {key: _zeros(param, torch.device("meta")) for key, param in params.items()}
         uses = without_skipped(uses, settings.patterns_to_skip, names)
         layers = sort_into_layers(params, (use for use in uses if use.by_hand or not settings.register_only_generic))
         options = settings.max_factor_size, settings.use_exact_inverses
@@ -41,10 +42,10 @@ class Curvature:
         self.layout = self.init(params, torch.device("meta"))
 
     def init(self, params: Mapping[str, Tensor], device: torch.device | None = None) -> dict[str, Entries]:
-        """The first state of each parameter: its velocity, and the blocks that it leads."""
-        own = {key: {"velocity": _zeros(param, device)} for key, param in params.items()}
-        leads = [own[block.layer.lead.key]["velocity"] for block in self.blocks]
-        return self.write(own, [block.init(v.dtype, v.device) for block, v in zip(self.blocks, leads, strict=True)])
+        """The first state of each parameter: any velocity, and the blocks that it leads."""
+        own = {key: {"velocity": _zeros(param, device)} if self._has_velocity else {} for key, param in params.items()}
+        leads = ((block, params[block.layer.lead.key]) for block in self.blocks)
+        return self.write(own, [block.init(working_dtype(lead), device or lead.device) for block, lead in leads])
 
     def read(self, own: Mapping[str, Entries]) -> list[BlockState]:
         """The state of each block, from that of each parameter."""
@@ -133,14 +134,16 @@ class Curvature:
                 total += float((matrices * block.multiply(state, matrices)).sum())
         return total
 
-    def summary(self, unseen: Collection[int] = ()) -> str:
+    def summary(self, unseen: Collection[int] = (), step_elements: Mapping[str, int] | None = None) -> str:
         """A table of each parameter's block. A block's memory stands with its first parameter."""
-        params = {key: entries["velocity"] for key, entries in self.layout.items()}
+        params = self._forms
+        copies = {key: count / max(params[key].numel(), 1) for key, count in (step_elements or {}).items()}
         rows, total = [("parameter", "shape", "tag", "block", "memory")], 0
         for index, block in enumerate(self.blocks):
             layer = block.layer
             width = params[layer.lead.key].itemsize
-            elements = sum(map(math.prod, block.state_shapes().values())) + math.prod(layer.shape)
+            elements = sum(map(math.prod, block.state_shapes().values()))
+            elements += round(sum(copies.get(slot.key, 1) * slot.of(params[slot.key]).numel() for slot in layer.slots))
             total += width * elements
             tag = layer.tag + ", tied" * layer.tied + ", from its gradient" * (index in unseen)
             for slot in layer.slots:

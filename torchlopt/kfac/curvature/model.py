@@ -27,6 +27,8 @@ FLAT_PARAMETERS = (
     "ZeRO or FullyShardedDataParallel. Use DistributedDataParallel, or another optimizer."
 )
 _MOST_GENERIC = 0.1
+# How the names of entries begin that belong to no block.
+_OF_THE_STEP = ("velocity", "tensors/", "has_stepped")
 
 
 class ModelCurvature(Curvature):
@@ -84,6 +86,12 @@ class ModelCurvature(Curvature):
         """Where the first parameter is now."""
         return next(iter(self.params.values())).device
 
+    def likes(self) -> dict[str, Tensor]:
+        """For each parameter, zeros of its shape, on its device and in its working dtype. They take no memory."""
+        return {
+            key: each.new_zeros((), dtype=working_dtype(each)).expand(each.shape) for key, each in self.params.items()
+        }
+
     def is_for(self, members: Mapping[str, Member]) -> bool:
         """Whether these are its parameters, in its order and with the shapes that they had."""
         return self._identities == [(id(member.param), member.param.shape) for member in members.values()]
@@ -93,12 +101,14 @@ class ModelCurvature(Curvature):
         own, fresh = {}, functools.cache(lambda: self.init(self.params))
         for key, param in self.params.items():
             entries = stored.get(param) or fresh()[key]
-            if not self.fits_state and difference(entries, self.layout[key]):
+            steps = {name: value for name, value in entries.items() if name.startswith(_OF_THE_STEP)}
+            if "velocity" in steps and steps["velocity"].shape != param.shape:
+                entries = fresh()[key]
+            elif not self.fits_state and difference(entries, self.layout[key] | steps):
                 # Its layer has gained or lost a bias, or has been resized.
-                keeps_shape = entries["velocity"].shape == param.shape
-                entries = fresh()[key] | ({"velocity": entries["velocity"]} if keeps_shape else {})
+                entries = fresh()[key] | steps
             place = param.device, working_dtype(param)
-            if (entries["velocity"].device, entries["velocity"].dtype) != place:
+            if any(isinstance(value, Tensor) and (value.device, value.dtype) != place for value in entries.values()):
                 entries = {name: v.to(*place) if isinstance(v, Tensor) else v for name, v in entries.items()}
             own[key] = entries
         return own

@@ -36,9 +36,9 @@ def from_arguments(
         given["multi_device"] = True
     periods = {key: given.pop(key, None) for key in ("curvature_update_period", "inverse_update_period")}
     periods = {key: period for key, period in periods.items() if period is not None}
-    method = METHODS[name or "normalized"](
-        scales_constraint=is_automatic, follows_saved_method=name is None, grows_periods=not periods, **periods, **given
-    )
+    kind = METHODS[name or "normalized"]
+    given |= periods | {"format_version": kind.newest_format, "follows_saved_method": name is None}
+    method = kind(scales_constraint=is_automatic, grows_periods=not periods, **given)
     return method, {
         "lr": (1.0 if method.use_adaptive_learning_rate else LEARNING_RATE) if lr is None else lr,
         "momentum": adamws.get("betas", [method.default_momentum])[0] if momentum is None else momentum,
@@ -49,7 +49,7 @@ def from_arguments(
 def for_saved_group(method: Method, group: dict[str, Any]) -> Method:
     """The method that goes on from a state dict with this param group: `method` itself, if that will do."""
     kind = BY_RULE.get(group.get("rule", ""), type(method)) if method.follows_saved_method else type(method)
-    version = stored.version_to_go_on_in(group, kind.format_version)
+    version = stored.version_to_go_on_in(group, kind.newest_format)
     if (kind, version) == (type(method), method.format_version):
         return method
     settings: dict[str, Any] = vars(method) | {"format_version": version}

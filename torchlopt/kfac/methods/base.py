@@ -70,6 +70,7 @@ class Method(Settings, ABC):
         periods: From each of these steps on, the periods of the curvature and of the inverses, if `grows_periods`.
         counts_terms: It reads how many terms a batch's loss has.
         rate_without_limit: The default `lr`, if it takes AdamW's rates too.
+        plans_run: It steps by Helm's schedule.
         follows_saved_method: The user chose none, so a loaded state does.
         writes_gradients: The direction goes to `.grad`, and the parameters stay, as in `Preconditioner`.
     """
@@ -80,6 +81,8 @@ class Method(Settings, ABC):
     periods: ClassVar[Mapping[int, tuple[int, int]]]
     counts_terms: ClassVar[bool] = False
     rate_without_limit: ClassVar[float | None] = None
+    newest_format: ClassVar[int] = 2
+    plans_run: ClassVar[bool] = False
 
     num_burnin_steps: int = 0
     robust_curvature: bool = True
@@ -88,7 +91,7 @@ class Method(Settings, ABC):
     follows_saved_method: bool = False
     decoupled_weight_decay: bool | None = False
     writes_gradients: bool = False
-    format_version: int = 2
+    format_version: int
 
     @property
     def needs_closure(self) -> bool:
@@ -102,6 +105,14 @@ class Method(Settings, ABC):
     def first_shared(self, like: Tensor) -> Entries:
         """The state that belongs to no parameter."""
         return first_counters() | {"loss_scale": 0.0}
+
+    def completed(self, own: dict[str, Entries], model: nn.Module, members: Mapping[str, Member]) -> dict[str, Entries]:
+        """The blocks' state of `members`, with first values for whatever else its step keeps."""
+        return own
+
+    def step_elements(self, model: nn.Module, members: Mapping[str, Member]) -> dict[str, int]:
+        """How many numbers its step keeps for those parameters for which that is not one for each element."""
+        return {}
 
     def prepare_group(self, group: dict[str, Any]) -> None:
         """Complete a new param group."""

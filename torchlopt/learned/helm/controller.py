@@ -32,6 +32,8 @@ STEEP_PATH = 1.5
 VANISHED = 0.003
 # A whole model's agreement lies between these while its gradients are mostly noise, as a language model's are.
 SWINGING, CIRCLING = -0.35, 0.15
+# A gradient that never changes has an agreement of 0.76. Two players seldom pass this.
+STEADY = 0.6
 _TINY_SQUARE = 1e-30
 
 
@@ -69,7 +71,9 @@ def steer(
     means = Sums(sums.grad_size / shapes.elements, *(each / shapes.watched for each in sums[1:]))
     signals, scale = _observe(old, means, shapes)
     traits, age, level = _traits(signals, shapes), signals.age, schedule.level(plan, count)
-    inputs = _inputs(signals, means, shapes, traits, level / schedule.open_level(count.to(level.dtype)))
+    # A tensor that is steadily walking back from an overshoot needs its steps for that.
+    least_slope = 2 * _ramp(2 * (old.agreement - STEADY)) - 2
+    inputs = _inputs(signals, means, shapes, traits, least_slope, level / schedule.open_level(count.to(level.dtype)))
     passes, guess = overfitting.passes_of(settings.epochs, plan, count), _log_guess(signals, traits)
     inputs += overfitting.inputs(passes, shapes, traits.trained, _pooled(_log_share_left(signals), _shares(shapes)))
     aim, correction, momentum, lookahead, decay, moments, damping, pull = network(theta, inputs)
@@ -77,21 +81,26 @@ def steer(
     signals = signals._replace(gain=_approach(signals, shapes, traits, passes, 1.5 * aim))
     gain, full_step = _fit_to_tensor(signals, means, traits.is_vector, guess, 0.5 * correction)
     full_step = full_step * overfitting.step_factor(passes, traits.trained)
+    level = torch.where((count < plan.begin) & (settings.expects_scheduler > 0), level / schedule.OPEN_SHARE, level)
     step = full_step * level * ((age + 1) / plan.warmup).clamp_max(1)
     step = torch.where(settings.max_step > 0, torch.minimum(step, settings.max_step), step)
 
     circles, swings = _motion(signals, shapes)
-    momentum_rate = torch.where(traits.is_table, 1, torch.sigmoid(1.5 * (momentum + circles) - 2))
+    momentum_rate = torch.where(
+        traits.is_table, 1, torch.sigmoid(1.5 * (momentum + circles) - (2 + settings.log_momentum_odds))
+    )
     peak = schedule.peak_level(schedule.expected_length(plan, count))
     # A tensor that starts at 0 is a few steps large at once.
     size = torch.maximum(_sizes(signals, means)[2], 4 * peak * guess.exp())
     for_passes = overfitting.decay(passes, shapes, traits.is_table, means.momentum_square, size, peak * full_step, pull)
     given_decay, cautious_decay, table_decay = _decays(signals, shapes, settings, traits, 2 * decay, for_passes)
+    given_decay = given_decay + settings.shrinkage / (step + 1e-20)
     cautious_decay = cautious_decay * (1 - swings) * (1 - 0.85 * circles)
 
     rate = torch.sigmoid(2 * moments - 3)
     early_rate, late_rate = torch.maximum(rate, 1 / (age + 1)), torch.maximum(4 * rate / (1 + 3 * rate), 4 / (age + 28))
-    takes_in, refreshes = (~traits.is_table & each for each in are_factors_due(age if turn is None else turn))
+    is_whitened = ~traits.is_table & (settings.has_own_factors > 0)
+    takes_in, refreshes = (is_whitened & each for each in are_factors_due(age if turn is None else turn))
     controls = Controls(
         is_finite=((~(sums.grad_size < MOST_SUM)).sum() == 0).to(step.dtype).expand_as(step),
         is_table=signals.is_table,
@@ -160,12 +169,14 @@ def _traits(signals: Signals, shapes: Shapes) -> _Traits:
     return _Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, _trained(signals, is_vector))
 
 
-def _inputs(signals: Signals, means: Sums, shapes: Shapes, traits: _Traits, cooling: Tensor) -> list[Tensor]:
+def _inputs(
+    signals: Signals, means: Sums, shapes: Shapes, traits: _Traits, least_slope: Tensor, cooling: Tensor
+) -> list[Tensor]:
     """The network's. `cooling` is the schedule's level, over what it would be with no end in sight."""
     is_vector, is_table, size = traits.is_vector, traits.is_table, traits.size
     own = [
-        _compress(signals.path_slope),
-        _compress(signals.run_path_slope),
+        _compress(signals.path_slope.clamp_min(least_slope)),
+        _compress(signals.run_path_slope.clamp_min(least_slope)),
         3 * signals.agreement,
         torch.where(is_table, 0, bounded(0.5 * (10 * means.momentum_square + 1e-3).log(), 1.5)),
         bounded(2 * _trend(signals), 1.5),

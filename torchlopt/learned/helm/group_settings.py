@@ -15,7 +15,7 @@ from torchlopt.learned.group_settings import Bind, Groups, GroupSettings
 from torchlopt.learned.helm import momentum
 from torchlopt.learned.helm.budget import budget_for
 from torchlopt.learned.helm.geometry import NARROW_DTYPES, Kind, geometry_of, geometry_of_state
-from torchlopt.learned.helm.records import Settings, Signals
+from torchlopt.learned.helm.records import DEFAULT_SETTINGS, Settings, Signals
 from torchlopt.learned.kernels.sparse import SparseStep
 from torchlopt.learned.kernels.steps import own_state
 from torchlopt.learned.tensorwise import Marks
@@ -82,9 +82,9 @@ class HelmSettings(GroupSettings):
             before, decay = self._histories.get(number, _History()), group["weight_decay"]
             now = self._histories[number] = _History(highest_rate(group, *before), before.steps_taken + 1)
             around.append(group | {"lr": self.multiplier(number, group), "weight_decay": 0.0})
-            own.append((now.max_step, decay or 0.0, decay is None, max(group.get("epochs") or 1.0, 1.0)))
+            own.append(settings_row(now.max_step, decay, group.get("epochs")))
         if plan.rule_settings is not None and self._written != (plan.rule_settings, own):
-            plan.rule_settings.update([dict(zip(Settings._fields, row, strict=True)) for row in own])
+            plan.rule_settings.update(own)
             self._written = plan.rule_settings, own
         return around
 
@@ -135,6 +135,12 @@ class HelmSettings(GroupSettings):
             else:
                 self._histories[number] = _History(adamw_settings.given_rate(group))
         return unstarted
+
+
+def settings_row(max_step: float, weight_decay: float | None, epochs: float | None) -> dict[str, float]:
+    """A param group's `Settings`."""
+    decay = {"weight_decay": float(weight_decay or 0), "chooses_decay": float(weight_decay is None)}
+    return DEFAULT_SETTINGS | decay | {"max_step": max_step, "epochs": max(epochs or 1.0, 1.0)}
 
 
 def read_signals(rows: list[Tensor]) -> list[dict[str, float]]:

@@ -167,8 +167,9 @@ class TorchHelm(Kernel):
     def _move(self, batches: list[Batch], step: Step, table: Tensor) -> Tensor:
         lr = self.binding.step_sizes.table[self._groups, :1].to(table)
         descents, table = self._zeros(), torch.cat([table, lr * Controls(*table.unbind(1)).step[:, None]], 1)
-        settings, place = self.binding.settings, Settings._fields.index("weight_decay")
-        has_users_decay = settings is not None and any(settings.on_host()[place :: len(Settings._fields)])
+        cells = [] if self.binding.settings is None else self.binding.settings.on_host()
+        places = map(Settings._fields.index, ("weight_decay", "shrinkage"))
+        has_users_decay = any(any(cells[place :: len(Settings._fields)]) for place in places)
         for batch in batches:
             operands, (*columns, rate) = BatchOperands(batch, step), batch.columns(table)
             direction, products = tiles.compute_direction(operands, controls := Controls(*columns))

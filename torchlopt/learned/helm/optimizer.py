@@ -10,13 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from torchlopt import _cuda_graph
-from torchlopt._checks import check_count, check_positive
+from torchlopt._checks import check_positive
 from torchlopt.learned.helm.average import WeightAverage, with_average_of
 from torchlopt.learned.helm.budget import MOMENTUM_DTYPES
 from torchlopt.learned.helm.group_settings import HelmSettings, read_signals
+from torchlopt.learned.helm.length import PlansRun
 from torchlopt.learned.helm.rule import Helm2
-from torchlopt.learned.helm.schedule import Schedule, finishing_in
 from torchlopt.learned.io import Source
 from torchlopt.learned.io.sources import DEFAULT_WEIGHTS
 from torchlopt.learned.kernels.steps import own_state
@@ -24,10 +23,10 @@ from torchlopt.learned.optimizer import LearnedOptimizer
 from torchlopt.learned.rule import Rule, Theta, rule_name
 from torchlopt.optim import adamw_settings
 from torchlopt.optim.groups import Member, members_of
-from torchlopt.optim.state import Entries, SplitState, StateLayout
+from torchlopt.optim.state import SplitState, StateLayout
 
 
-class Helm(LearnedOptimizer):
+class Helm(PlansRun, LearnedOptimizer):
     """Train or fine-tune in an ordinary PyTorch loop, with no learning rate or schedule to tune.
 
         optimizer = Helm(model)
@@ -72,7 +71,6 @@ class Helm(LearnedOptimizer):
     _groups_by_role = True
     _group_settings: HelmSettings
     _average: WeightAverage | None = None
-    _own_epochs: float | None = None
 
     def __init__(
         self,
@@ -105,17 +103,10 @@ class Helm(LearnedOptimizer):
         super().__init__(params, weights, num_steps, lr=lr, weight_decay=weight_decay, fused=fused, **dict(adamws))
         if not isinstance(self._rule, Helm2):
             raise ValueError(f"These weights are for the rule {rule_name(self._rule)}. Give them to LearnedOptimizer.")
-        # What the user has said, or else a trainer. Lightning's proxy would lose an assignment, so it is a dict.
-        self._length: dict[str, int | None] = {"own": num_steps, "trainers": None}
-        self._average, self._own_epochs = WeightAverage() if average else None, epochs
-        self._set_epochs(epochs)
+        self._plan_run(num_steps, epochs)
+        self._average = WeightAverage() if average else None
         if isinstance(params, nn.Module):
             self._watch(params)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, also in mid-run. Their state is made at the next step."""
-        super().add_param_group(param_group)
-        self._set_epochs(self.param_groups[0].get("epochs"))
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -133,18 +124,6 @@ class Helm(LearnedOptimizer):
         finally:
             self._average.depth -= 1
             self._hold_average(False)
-
-    @torch.no_grad()
-    def finish_in(self, steps: int) -> None:
-        """Plan to end `steps` steps from now. It can be called again, also after the end, to go on."""
-        check_count("steps", steps)
-        if not (shared := self._shared_state()):
-            self._length["own"] = steps
-            return
-        _cuda_graph.refuse_capture(shared["count"].device, "finish_in would be replayed", "Call it between replays.")
-        _replan_(shared, steps)
-        for name in ("passed_horizon", "horizon_readers"):
-            self._cache.pop(name, None)
 
     @property
     def stats(self) -> dict[str, dict[str, float]]:
@@ -165,31 +144,6 @@ class Helm(LearnedOptimizer):
             for each, own in zip(members, signals, strict=True)
             if own["age"]
         }
-
-    @torch.no_grad()
-    def _follow_trainer(self, total: int, done: int) -> None:
-        """A trainer will go from step `done` to `total`. A resumed run keeps its plan if that was for `total`."""
-        if self._length["own"] is not None or done >= total:
-            return
-        self._length["trainers"] = total
-        if (shared := self._shared_state()) and not (done and shared["model/num_steps"] == total):
-            self.finish_in(total - done)
-            shared["model/num_steps"].fill_(total)
-
-    def _follow_epochs(self, epochs: float) -> None:
-        """A trainer's run passes over its data this often."""
-        if self._own_epochs is None:
-            self._set_epochs(epochs)
-
-    def _set_epochs(self, epochs: float | None) -> None:
-        # Not a default: `torch.distributed.checkpoint` would ask older checkpoints for it.
-        if epochs is not None:
-            for group in self.param_groups:
-                group["epochs"] = float(epochs)
-
-    def _steps_taken(self) -> int:
-        """It waits for the device."""
-        return int(self._shared_state().get("count", 0))
 
     def _watch(self, model: nn.Module) -> None:
         """Know the model that the parameters belong to."""
@@ -233,30 +187,17 @@ class Helm(LearnedOptimizer):
 
     def _follow_stored_state(self) -> None:
         super()._follow_stored_state()
-        self._set_epochs(self._own_epochs)
         if self._average is not None:
             self._average.follow_stored_state(self._shared_state())
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_length", "_average", "_momentum_dtype", "_own_epochs")}
+        own = {name: getattr(self, name) for name in ("_average", "_momentum_dtype")}
         return super().__getstate__() | own
 
-    def _past_the_end(self) -> str:
-        return "To go on, call finish_in(steps) with the number of steps to come."
-
     def _init_keywords(self, members: dict[str, Member]) -> dict[str, Any]:
-        return super()._init_keywords(members) | {"num_steps": self._length["own"] or self._length["trainers"]}
+        return super()._init_keywords(members) | {"num_steps": self._planned_steps()}
 
     def _restore(self, saved: SplitState, members: dict[str, Member]) -> SplitState:
-        restored, wanted = super()._restore(saved, members), self._length["own"]
-        if wanted is not None and wanted != restored.shared["model/num_steps"]:
-            _replan_(restored.shared, wanted - restored.shared["count"])
-            restored.shared["model/num_steps"].fill_(wanted)
+        restored = super()._restore(saved, members)
+        self._follow_own_length_(restored.shared)
         return restored
-
-
-def _replan_(shared: Entries, steps: Tensor | int) -> None:
-    """In place, so that a CUDA graph follows."""
-    old = Schedule(*(shared[f"model/{name}"] for name in Schedule._fields))
-    for entry, value in zip(old, finishing_in(old, shared["count"], steps), strict=True):
-        entry.copy_(value)

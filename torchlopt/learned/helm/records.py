@@ -85,15 +85,25 @@ class Settings(NamedTuple):
         max_step: The limit on the step, or 0 for none.
         chooses_decay: 1 if the decay is left to the controller, and 0 if it is `weight_decay`.
         epochs: How often the run passes over its data, and at least 1.
+        shrinkage: A share of each entry that every step removes, whatever its size.
+        log_momentum_odds: Raises the momentum that the controller chooses.
+        expects_scheduler: 1 if a run with no planned end is left to a scheduler's decay, and so keeps its full steps.
+        has_own_factors: 0 if the inverse roots are written from outside, as K-FAC's are.
     """
 
     max_step: Tensor
     weight_decay: Tensor
     chooses_decay: Tensor
     epochs: Tensor
+    shrinkage: Tensor
+    log_momentum_odds: Tensor
+    expects_scheduler: Tensor
+    has_own_factors: Tensor
 
 
-DEFAULT_SETTINGS = {"max_step": 0.0, "weight_decay": 0.0, "chooses_decay": 1.0, "epochs": 1.0}
+DEFAULT_SETTINGS = dict.fromkeys(Settings._fields, 0.0) | dict.fromkeys(
+    ("chooses_decay", "epochs", "has_own_factors"), 1.0
+)
 
 
 class Controls(NamedTuple):
