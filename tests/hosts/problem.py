@@ -25,6 +25,8 @@ def learned(rule, **options):
 
 def exact_kfac(**settings):
     settings = {"estimation_mode": "ggn_exact", "inverse_update_period": 2} | settings
+    # With a plan of its own, a trainer's changes nothing.
+    settings |= {} if "method" in settings else {"num_steps": 2 * STEPS, "epochs": 1}
     return lambda model, **more: torchlopt.KFAC(model, **{"loss": "mse"} | settings | more)
 
 

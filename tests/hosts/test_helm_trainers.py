@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.helpers import HELM2, random_theta
-from tests.hosts.problem import ROWS, STEPS, helm2, loss_on, make_model, rows_of, train
+from tests.hosts.problem import BUILDERS, ROWS, STEPS, helm2, loss_on, make_model, rows_of, train
 from torchlopt import KFAC, Helm
 
 pytestmark = pytest.mark.slow
@@ -123,6 +123,13 @@ def test_kfac_gets_the_trainers_rate_and_decay(trainers, tmp_path):
     found = trainers.with_hugging_face("", tmp_path, arguments=arguments, optimizer_cls_and_kwargs=(KFAC, settings))
     train(model := make_model(), KFAC(model, **settings, lr=1e-3, weight_decay=0.5), map(rows_of, range(STEPS)))
     assert_same(found, list(model.parameters()))
+
+
+def test_lightning_tells_kfac_the_length_of_the_run(trainers, tmp_path, monkeypatch):
+    settings = {"loss": "mse", "estimation_mode": "ggn_exact"}
+    monkeypatch.setitem(BUILDERS, "untold", lambda model: KFAC(model, **settings))
+    train(model := make_model(), KFAC(model, **settings, num_steps=STEPS), map(rows_of, range(STEPS)))
+    assert_same(trainers.with_lightning("untold", tmp_path), list(model.parameters()))
 
 
 @pytest.mark.parametrize("kind", [Helm, KFAC])

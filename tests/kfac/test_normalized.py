@@ -57,8 +57,8 @@ def test_a_step_is_along_the_natural_gradient_of_diagonal_blocks(is_turned, size
     model(x).sub(randn(40, 3, seed=1)).square().mean().backward()
     optimizer.step()
     # The loss has 120 terms.
-    left = damped_inverse(head.T @ head, lambda width: 0.1 + 3 * width / 121, piece)
-    right = damped_inverse(x.T @ x, lambda _: 0.1, piece)
+    left = damped_inverse(head.T @ head, lambda width: 0.11 + 3 * width / 121, piece)
+    right = damped_inverse(x.T @ x, lambda _: 0.11, piece)
     left, right = (right, left) if is_turned else (left, right)
     assert_along(layer.weight - start, left @ layer.weight.grad @ right)
 
@@ -90,8 +90,8 @@ def test_the_layers_within_one_parameter_have_their_own_factors(is_stack):
     for (output, input), step, grad in zip(
         pairs, *(each.view(-1, *each.shape[-2:]) for each in (weight - start, weight.grad)), strict=False
     ):
-        left = damped_inverse(output, lambda width: 0.1 + 3 * width / (terms + 1))
-        assert_along(step, left @ grad @ damped_inverse(input, lambda _: 0.1))
+        left = damped_inverse(output, lambda width: 0.11 + 3 * width / (terms + 1))
+        assert_along(step, left @ grad @ damped_inverse(input, lambda _: 0.11))
 
 
 @pytest.mark.filterwarnings("ignore:.*generic blocks")
@@ -113,11 +113,13 @@ def test_all_else_steps_as_under_helm(settings):
     close(*(model.state_dict() for model in models), 1e-12)
 
 
-def test_with_no_planned_end_it_leaves_the_decay_to_a_scheduler():
-    models = [built(lambda: nn.LayerNorm(5)) for _ in range(2)]
-    for model, optimizer in zip(models, (KFAC(models[0]), Helm(models[1], lr=1 / 0.6)), strict=True):
-        train(model, optimizer, steps=range(1))
-    close(*(model.state_dict() for model in models))
+def test_the_adapters_of_a_frozen_model_take_shorter_steps():
+    def first_step(frozen):
+        model = built(lambda: Apply(lambda self, x: self.layer(x.double()), layer=nn.Linear(5, 3)))
+        model.rest, start = nn.Parameter(torch.zeros(frozen), requires_grad=False), model.layer.weight.detach().clone()
+        return train(model, KFAC(model), steps=range(1))[0]["layer.weight"] - start
+
+    close(first_step(1000), 0.6 * first_step(1))
 
 
 def test_a_resumed_run_follows_a_new_length_and_warns_past_its_end():

@@ -53,14 +53,14 @@ class KFAC(PlansRun):
     of at most 128, each of which is scaled to a mean eigenvalue of 1 before it is damped:
 
         A = mean of a @ a.T over the rows,   G = sum of d @ d.T,   mean(X) = trace(X) / len(X)
-        A_inv = inverse(A / mean(A) + sqrt(damping))
-        G_inv = inverse(G / mean(G) + sqrt(damping) + 3 * block_width / (samples + 1))
+        A_inv = inverse(A / mean(A) + shift),   shift = damping * (1 + 1000 / (100 + steps_taken))
+        G_inv = inverse(G / mean(G) + shift + 3 * block_width / (samples + 1))
 
     The default method, "normalized", takes its direction from them, and all else from `Helm`: the size of each step,
     the momentum, the decay and the schedule. For a matrix `W`, with `m` Helm's momentum and its lookahead:
 
         p  = G_inv @ m @ A_inv
-        W <- W - lr / 0.1 * step * (clamp(p / rms(p), -5, 5) + decay * W)         (in each tile of 128 x 128)
+        W <- W - lr / 0.1 * step * (clamp(p / rms(p), -5, 5) + decay * W)       (in each tile of 128 x 128)
 
     `samples` counts the loss's terms in G's average. Vectors, embedding tables and matrices whose layers K-FAC does not
     know step as under Helm. The manual's page on K-FAC has the special cases.

@@ -81,11 +81,12 @@ def steer(
     signals = signals._replace(gain=_approach(signals, shapes, traits, passes, 1.5 * aim))
     gain, full_step = _fit_to_tensor(signals, means, traits.is_vector, guess, 0.5 * correction)
     full_step = full_step * overfitting.step_factor(passes, traits.trained)
-    level = torch.where((count < plan.begin) & (settings.expects_scheduler > 0), level / schedule.OPEN_SHARE, level)
     step = full_step * level * ((age + 1) / plan.warmup).clamp_max(1)
     step = torch.where(settings.max_step > 0, torch.minimum(step, settings.max_step), step)
 
     circles, swings = _motion(signals, shapes)
+    # What the network chooses for noisy gradients would keep up a swing.
+    momentum, lookahead = momentum * (1 - swings), lookahead * (1 - swings)
     momentum_rate = torch.where(
         traits.is_table, 1, torch.sigmoid(1.5 * (momentum + circles) - (2 + settings.log_momentum_odds))
     )

@@ -87,7 +87,6 @@ class Settings(NamedTuple):
         epochs: How often the run passes over its data, and at least 1.
         shrinkage: A share of each entry that every step removes, whatever its size.
         log_momentum_odds: Raises the momentum that the controller chooses.
-        expects_scheduler: 1 if a run with no planned end is left to a scheduler's decay, and so keeps its full steps.
         has_own_factors: 0 if the inverse roots are written from outside, as K-FAC's are.
     """
 
@@ -97,7 +96,6 @@ class Settings(NamedTuple):
     epochs: Tensor
     shrinkage: Tensor
     log_momentum_odds: Tensor
-    expects_scheduler: Tensor
     has_own_factors: Tensor
 
 

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 NEVER = 2**62
-# Of the peak, for a run that may be stopped at any step.
-OPEN_SHARE = 0.6
 _OPEN_WARMUP, _LONGEST_WARMUP = 8.0, 100.0
 
 
@@ -64,7 +62,7 @@ def level(schedule: Schedule, count: Tensor) -> Tensor:
 
 def open_level(count: Tensor) -> Tensor:
     """While no end is in sight."""
-    return OPEN_SHARE * peak_level(_guessed_length(count))
+    return 0.6 * peak_level(_guessed_length(count))
 
 
 def expected_length(schedule: Schedule, count: Tensor) -> Tensor:

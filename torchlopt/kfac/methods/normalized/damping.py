@@ -1,7 +1,6 @@
 """The damped inverses of factors that have a mean eigenvalue of 1, and which layers' turn it is to get new ones."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -19,14 +18,14 @@ FEW_INPUTS, SMALL_INPUT, _LEAST_DAMPED = 64, 0.1, 1e-6
 
 def shift_for(factor: Tensor, damping: float) -> float:
     """What is added to a factor's diagonal. Less than its own rounding errors would be no damping."""
-    return max(math.sqrt(damping), 8 * factor.shape[-1] * torch.finfo(factor.dtype).eps)
+    return max(damping, 8 * factor.shape[-1] * torch.finfo(factor.dtype).eps)
 
 
 def damped_inverses(pieces: Tensor, name: str, damping: float, samples: Tensor, relief: float) -> Tensor:
     """Of a stack of pieces of "A" or "G", which it overwrites. Those that fail are NaN. G had so many `samples`.
 
-    A small input's damping shrinks with its mean square to the power `relief`. At 1 it gets its natural gradient, and at
-    0.5 a step as large as the others'.
+    A small input's damping shrinks with its mean square to the power `relief`. At 1 it gets its natural gradient,
+    and at 0.5 a step as large as the others'.
     """
     diagonals = pieces.diagonal(dim1=1, dim2=2)
     shift: Tensor | float = shift_for(pieces, damping)

@@ -59,7 +59,8 @@ class GradientStep(NormalizedStep):
     def _invert_(self, due: list[bool], groups: Groups) -> list[Tensor]:
         turns, succeeded = iter(due), []
         for bucket in self._buckets:
-            damping = float(groups[self._group_of[bucket.blocks[0].layer.lead.key]]["damping"])
+            # Each of the two factors takes its root.
+            damping = float(groups[self._group_of[bucket.blocks[0].layer.lead.key]]["damping"]) ** 0.5
             own = list(itertools.islice(turns, len(bucket.blocks)))
             succeeded += bucket.refresh_inverses_(own, damping, self.state.shared["terms"])
         return succeeded

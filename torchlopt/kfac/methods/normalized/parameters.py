@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from torchlopt import _cuda_graph
 from torchlopt.kfac.blocks.base import Tensors
@@ -25,9 +26,16 @@ from torchlopt.learned.kernels import dispatch
 from torchlopt.learned.kernels.bound import BoundKernel
 from torchlopt.learned.kernels.interface import Binding
 from torchlopt.learned.kernels.steps import own_state
-from torchlopt.learned.tensorwise import Marks
 from torchlopt.optim.adamw_settings import LEAST_MULTIPLIER, highest_rate
+from torchlopt.optim.groups import Member
 from torchlopt.optim.step_sizes import StepSizes
+
+# Of Helm's step, in a model that is mostly frozen. K-FAC's direction is less evenly spread, so at an equal size it
+# moves the outputs more: enough to make a pretrained model collapse under its adapters.
+ADAPTERS_SHARE = 0.6
+# At first the damping is so many times more, and by this step half of that. A step of fixed size would otherwise go
+# to the flattest directions, while the steepest still have far to go.
+EARLY_DAMPING, EARLY_STEPS = 10, 100
 
 
 class _Verdict(Guard):
@@ -43,9 +51,11 @@ class _Verdict(Guard):
 class ParameterStep(NormalizedStep):
     """A parameter that is no matrix, or whose layer K-FAC does not know, steps as under Helm."""
 
-    def __init__(self, *arguments: Any, marks: Mapping[str, Marks]) -> None:
+    def __init__(self, *arguments: Any, model: nn.Module, members: Mapping[str, Member]) -> None:
         super().__init__(*arguments)
-        curvature, own = self._curvature, self.state.own
+        curvature, own, marks = self._curvature, self.state.own, helm_state.marks_of(model, members)
+        whole = sum(param.numel() for param in model.parameters() if not is_lazy(param))
+        self._share = ADAPTERS_SHARE if 2 * sum(map(Tensor.numel, curvature.params.values())) < whole else 1.0
         for key, param in curvature.params.items():
             own[key] = helm_state.completed(own[key], param, marks[key])
         self._buckets = [Bucket(blocks, own) for blocks in blocks_by_form(curvature, self._group_of)]
@@ -78,7 +88,10 @@ class ParameterStep(NormalizedStep):
             group["highest_lr"] = highest_rate(group, group["highest_lr"], self.state.shared["step"])
 
     def _invert_(self, due: list[bool], groups: Groups) -> list[Tensor]:
-        dampings = [Damping(float(group["damping"]), group["highest_lr"] < LEAST_MULTIPLIER) for group in groups]
+        factor = 1 + EARLY_DAMPING * EARLY_STEPS / (EARLY_STEPS + self.state.shared["step"])
+        dampings = [
+            Damping(factor * float(group["damping"]), group["highest_lr"] < LEAST_MULTIPLIER) for group in groups
+        ]
         turns = zip(self._matrices.items(), due, strict=True)
         wanted = {each: dampings[self._group_of[key]] for (key, each), is_due in turns if each.needs_inverses(is_due)}
         return invert_(wanted, self.state.shared["terms"])
@@ -137,9 +150,9 @@ class ParameterStep(NormalizedStep):
             if decoupled is not None:
                 own |= {"weight_decay": 0.0, "shrinkage": unit * own["weight_decay"] * decoupled}
             own["log_momentum_odds"] = _log_odds(float(group["momentum"])) - _log_odds(self._method.default_momentum)
-            own["expects_scheduler"] = 1.0
-            rates += [group | {"lr": group["lr"] / unit, "weight_decay": 0.0}] * 2
-            settings += [own, own | {"has_own_factors": 0.0}]
+            share = 1.0 if max_step else self._share
+            rates += [group | {"lr": group["lr"] * (each / unit), "weight_decay": 0.0} for each in (1.0, share)]
+            settings += [own, own | {"has_own_factors": 0.0, "shrinkage": own["shrinkage"] / share}]
         assert binding.settings is not None
         binding.step_sizes.update(rates)
         binding.settings.update(settings)
