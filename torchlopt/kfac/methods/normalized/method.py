@@ -23,9 +23,6 @@ from torchlopt.optim import adamw_settings
 from torchlopt.optim.groups import Member, check_settings, members_of
 from torchlopt.optim.state import Entries, SplitState
 
-# The empirical Fisher changes as fast as the gradients do, and a stale one can upset a GAN. Its periods stop here.
-_LAST_EMPIRICAL_GROWTH = 40
-
 
 class Normalized(Method):
     """Its groups may hold AdamW's settings, and keep the highest `lr` that they have had."""
@@ -88,10 +85,6 @@ class Normalized(Method):
         if self.writes_gradients:
             return GradientStep(*arguments)
         return ParameterStep(*arguments, model=optimizer._collector.model, members=members_of(optimizer.param_groups))
-
-    def _periods(self, step: int) -> tuple[int, int]:
-        is_empirical = self.grows_periods and self.estimation_mode == "fisher_empirical" and not self.writes_gradients
-        return super()._periods(min(step, _LAST_EMPIRICAL_GROWTH) if is_empirical else step)
 
     def _block_class(self, tag: str) -> type[Block]:
         if self.writes_gradients:

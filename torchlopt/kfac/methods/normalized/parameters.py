@@ -33,6 +33,8 @@ from torchlopt.optim.step_sizes import StepSizes
 # Of Helm's step, in a model that is mostly frozen. K-FAC's direction is less evenly spread, so at an equal size it
 # moves the outputs more: enough to make a pretrained model collapse under its adapters.
 ADAPTERS_SHARE = 0.6
+# Of all steps under the empirical Fisher, which says less of the curvature. With more, a small GAN often goes astray.
+EMPIRICAL_SHARE = 0.7
 # At first the damping is so many times more, and by this step half of that. A step of fixed size would otherwise go
 # to the flattest directions, while the steepest still have far to go.
 EARLY_DAMPING, EARLY_STEPS = 10, 100
@@ -55,7 +57,9 @@ class ParameterStep(NormalizedStep):
         super().__init__(*arguments)
         curvature, own, marks = self._curvature, self.state.own, helm_state.marks_of(model, members)
         whole = sum(param.numel() for param in model.parameters() if not is_lazy(param))
-        self._share = ADAPTERS_SHARE if 2 * sum(map(Tensor.numel, curvature.params.values())) < whole else 1.0
+        are_adapters = 2 * sum(map(Tensor.numel, curvature.params.values())) < whole
+        share = EMPIRICAL_SHARE if self._method.estimation_mode == "fisher_empirical" else 1.0
+        self._step_shares = share, ADAPTERS_SHARE if are_adapters else share
         for key, param in curvature.params.items():
             own[key] = helm_state.completed(own[key], param, marks[key])
         self._buckets = [Bucket(blocks, own) for blocks in blocks_by_form(curvature, self._group_of)]
@@ -150,9 +154,9 @@ class ParameterStep(NormalizedStep):
             if decoupled is not None:
                 own |= {"weight_decay": 0.0, "shrinkage": unit * own["weight_decay"] * decoupled}
             own["log_momentum_odds"] = _log_odds(float(group["momentum"])) - _log_odds(self._method.default_momentum)
-            share = 1.0 if max_step else self._share
-            rates += [group | {"lr": group["lr"] * (each / unit), "weight_decay": 0.0} for each in (1.0, share)]
-            settings += [own, own | {"has_own_factors": 0.0, "shrinkage": own["shrinkage"] / share}]
+            for share, has_own_factors in zip((1, 1) if max_step else self._step_shares, (1.0, 0.0), strict=True):
+                rates.append(group | {"lr": group["lr"] * (share / unit), "weight_decay": 0.0})
+                settings.append(own | {"has_own_factors": has_own_factors, "shrinkage": own["shrinkage"] / share})
         assert binding.settings is not None
         binding.step_sizes.update(rates)
         binding.settings.update(settings)
