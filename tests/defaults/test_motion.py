@@ -1,5 +1,7 @@
 """Helm notices from its gradients when a model circles or swings, and when a pretrained one overshoots."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -13,8 +15,8 @@ from torchlopt.experiments.real.scored import sliced_wasserstein
 HAND_MADE = HELM2, HELM2.init(seeded())
 
 
-def choices_after(start, gradient, steps=150):
-    optimizer = torchlopt.Helm([param := nn.Parameter(start.clone())], weights=HAND_MADE)
+def choices_after(start, gradient, steps=150, weights=HAND_MADE):
+    optimizer = torchlopt.Helm([param := nn.Parameter(start.clone())], weights=weights)
     for step in range(steps):
         param.grad = gradient(param.detach() - start, noise(*start.shape, seed=step + 1))
         optimizer.step()
@@ -62,6 +64,15 @@ def test_no_decay_disturbs_an_exact_fit():
     curvatures = torch.logspace(0, -3, 1024)[torch.randperm(1024, generator=seeded())].view(32, 32)
     swinging = choices_after(noise(32, 32) / 6, lambda moved, _: curvatures * (moved - 0.01 * noise(32, 32, seed=1)))
     assert swinging["weight_decay"] < choices_after(noise(32, 32) / 6, only_noise)["weight_decay"] / 4
+
+
+def test_a_swinging_model_keeps_the_hand_made_momentum():
+    def momentum(gradient):
+        return choices_after(noise(32, 32) / 6, gradient, weights=(HELM2, theta))["momentum"]
+
+    theta, signs = HAND_MADE[1] | {"output/b": torch.eye(8)[2]}, itertools.cycle((1, -1))
+    usual = choices_after(noise(32, 32) / 6, only_noise)["momentum"]
+    assert momentum(lambda *_: next(signs) * noise(32, 32)) == usual > momentum(only_noise) + 0.2
 
 
 def test_a_pretrained_tensor_takes_short_steps_where_its_optimum_is_near_and_long_ones_where_it_is_far():

@@ -68,11 +68,12 @@ def losses_on(problem, kinds):
 
 
 def assert_keeps_up(problem):
-    helm, with_epochs, kfac, *adamw = losses_on(problem, ("Helm", "Helm with epochs", "KFAC", *RATES))
+    kinds = "Helm", "Helm with epochs", "KFAC", "KFAC with epochs"
+    helm, with_epochs, kfac, planned, *adamw = losses_on(problem, (*kinds, *RATES))
     assert max(helm, with_epochs) < 2 * min(adamw) + 0.1, (helm, with_epochs, adamw)
     # K-FAC's range ends at a softmax so saturated that AdamW, too, ends worse than a constant prediction.
     if problem.classes == 1 or min(adamw) < 1:
-        assert kfac < 2 * min(adamw) + 0.1, (kfac, adamw)
+        assert max(kfac, planned) < 2 * min(adamw) + 0.1, (kfac, planned, adamw)
 
 
 @settings(max_examples=8)

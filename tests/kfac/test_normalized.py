@@ -17,6 +17,7 @@ from torchlopt import KFAC, Helm, MultiSteps, kfac
 from torchlopt.kfac.curvature import estimator
 from torchlopt.kfac.methods import METHODS
 from torchlopt.kfac.methods.normalized import damping as damped
+from torchlopt.learned.kernels import dispatch
 
 
 def damped_inverse(factor, damping, piece=None):
@@ -120,6 +121,23 @@ def test_the_adapters_of_a_frozen_model_take_shorter_steps():
         return train(model, KFAC(model), steps=range(1))[0]["layer.weight"] - start
 
     close(first_step(1000), 0.6 * first_step(1))
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
+def test_each_of_helms_kernels_takes_the_same_steps(backend, monkeypatch):
+    if backend == "triton":
+        pytest.importorskip("triton", reason="pip install --no-deps triton")
+    x, y, results = randn(16, 20).float(), randn(16, 3, seed=1).float(), []
+    for _ in range(2):
+        model = built(lambda: nn.Sequential(nn.Linear(20, 40), nn.Tanh(), nn.Linear(40, 3))).float()
+        optimizer = KFAC(model, loss="mse", num_steps=9, weight_decay=0.1, decoupled_weight_decay=True)
+        for _ in range(5):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+        results.append(model.state_dict())
+        monkeypatch.setattr(dispatch, "_compiled_backend", lambda *_: backend)
+    close(*results, 1e-4)
 
 
 def test_a_resumed_run_follows_a_new_length_and_warns_past_its_end():

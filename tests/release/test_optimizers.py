@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import torchlopt
-from tests.helpers import assert_same
+from tests.helpers import assert_same, seeded
 from tests.release import runs, stored
 from torchlopt import kfac, learned
+from torchlopt.learned.helm.network import network
 from torchlopt.learned.helm.records import Signals
 
 ONE_OF_EACH_CLASS = ["helm_v1_fused", "helm_v2_fused", "transform_adam", "kfac_criterion", "multi_steps_adamw"]
@@ -103,6 +105,19 @@ def test_a_weight_file_holds_its_rule_and_fits_its_state_dict(name, rule, tmp_pa
 def test_a_shipped_file_is_the_released_one(name, digest):
     (path,) = Path(torchlopt.__file__).parent.rglob(f"{name}.safetensors")
     assert hashlib.sha256(path.read_bytes()).hexdigest() == digest
+
+
+def test_weights_from_before_the_network_saw_the_epochs_choose_as_they_did():
+    (path,) = Path(torchlopt.__file__).parent.rglob("helm-v2.safetensors")
+    old, inputs = load_file(path), list(torch.randn(29, 5, generator=seeded()))
+    *found, later = network(learned.load(path)[1], inputs)
+    torch.testing.assert_close(found, network(old, inputs[:24]))
+    assert not later.any()
+    # A program may have kept the tensors themselves.
+    optimizers = (torchlopt.Helm([torch.zeros(2)], weights=each) for each in (path, (learned.Helm2(), old)))
+    assert {each.param_groups[0]["rule"] for each in optimizers} == {
+        stored.load("second_formats", "helm_tied.state.pt")["optimizer"]["param_groups"][0]["rule"]
+    }
 
 
 @pytest.mark.filterwarnings("ignore:.*skipped")
