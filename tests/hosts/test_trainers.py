@@ -5,7 +5,7 @@ import torch
 
 import torchlopt
 from tests.helpers import FUSED_RULES, random_theta
-from tests.hosts.problem import OPTIMIZERS, assert_matches, loss_on
+from tests.hosts.problem import OPTIMIZERS, STEPS, assert_matches, loss_on
 
 pytestmark = pytest.mark.slow
 
@@ -66,7 +66,7 @@ def test_hugging_face_can_build_the_optimizer_itself(trainers, name, tmp_path):
     def recipe(model):
         if name == "kfac":
             settings = {"loss": "mse", "estimation_mode": "ggn_exact", "inverse_update_period": 2}
-            return torchlopt.KFAC, {"model": model, **settings}
+            return torchlopt.KFAC, {"model": model, "num_steps": 2 * STEPS, "epochs": 1, **settings}
         return torchlopt.LearnedOptimizer, {"weights": (FUSED_RULES[2], random_theta(FUSED_RULES[2])), "num_steps": 20}
 
     assert_matches(trainers.with_hugging_face(name, tmp_path, optimizer_cls_and_kwargs=recipe), name)
