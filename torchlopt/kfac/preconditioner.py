@@ -7,15 +7,16 @@ from torch import nn
 from torchlopt.kfac.fitted.matrix import FittedCurvature
 from torchlopt.kfac.optimizer import KFAC
 
-_THE_OPTIMIZERS: tuple[str, ...] = (
+_THE_OPTIMIZERS = (
     "lr",
     "momentum",
     "weight_decay",
     "decoupled_weight_decay",
     "norm_constraint",
     "betas",
+    "num_steps",
+    "epochs",
 )
-_THE_OPTIMIZERS += ("num_steps", "epochs")
 
 
 class Preconditioner:

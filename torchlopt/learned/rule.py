@@ -165,12 +165,7 @@ def check_theta(rule: Rule, theta: Any) -> None:
     """Refuse weights whose names or shapes are not `rule`'s."""
     if not isinstance(theta, Mapping) or not all(isinstance(value, Tensor) for value in theta.values()):
         raise TypeError(f"theta must be a dict of tensors, as rule.init returns, got {type(theta).__name__}.")
-    check_shapes(rule, {name: tuple(value.shape) for name, value in theta.items()})
-
-
-def check_shapes(rule: Rule, shapes: Mapping[str, Shape]) -> None:
-    """`check_theta` for weights that have not been read yet."""
-    expected = rule._shapes()
+    shapes, expected = {name: tuple(value.shape) for name, value in theta.items()}, rule._shapes()
     if missing := [name for name in expected if name not in shapes]:
         raise ValueError(f"The weights lack {missing[:5]}, which {rule} needs. They belong to another rule or size.")
     if unknown := [name for name in shapes if name not in expected]:

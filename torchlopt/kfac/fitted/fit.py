@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from torchlopt._distributed import Ranks, check_group, ranks_of
-from torchlopt._precision import no_autocast, working_dtype
+from torchlopt._precision import no_autocast
 from torchlopt._random import stream
 from torchlopt.kfac.blocks import EKFAC, Block
 from torchlopt.kfac.blocks.base import BlockState, Tensors
@@ -123,7 +123,7 @@ class _Fit:
         total.weight = self._pass("Factors", batches, curvature.blocks, partial(_FactorEstimator, total.blocks))
         total.complete()
         total.scale(1 / (total.weight or 1))
-        likes = {key: param.new_zeros((), dtype=working_dtype(param)) for key, param in curvature.params.items()}
+        likes = curvature.likes()
         total.join_ranks(self._ranks, curvature.blocks, likes)
         if not total.weight:
             raise ValueError(NO_BATCHES)
