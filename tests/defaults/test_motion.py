@@ -66,6 +66,14 @@ def test_no_decay_disturbs_an_exact_fit():
     assert swinging["weight_decay"] < choices_after(noise(32, 32) / 6, only_noise)["weight_decay"] / 4
 
 
+def test_with_no_end_in_sight_a_swing_narrows_with_the_root_of_its_gradient():
+    def step_size(share_left):
+        sizes = ((-1) ** step * share_left ** min(step / 50, 1) for step in itertools.count())
+        return choices_after(noise(32, 32) / 6, lambda *_: next(sizes) * noise(32, 32))["step_size"]
+
+    assert step_size(0.01) / step_size(1) == pytest.approx(0.1, rel=0.2)
+
+
 def test_a_swinging_model_keeps_the_hand_made_momentum():
     def momentum(gradient):
         return choices_after(noise(32, 32) / 6, gradient, weights=(HELM2, theta))["momentum"]

@@ -37,8 +37,60 @@ def test_a_recommender_ends_near_the_noise_of_its_ratings():
     assert error("Helm with epochs") < 1.5 < error("Helm")
 
 
-def steps_of(param, epochs, gradient, steps=60, num_steps=60, **settings):
-    optimizer = torchlopt.Helm([param := nn.Parameter(param.clone())], num_steps, epochs=epochs, **settings)
+def on_one_batch(model, x, y, steps, epochs, criterion):
+    optimizer = torchlopt.Helm(model, steps, epochs=epochs)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        optimizer.step()
+    return model.eval()
+
+
+def test_a_classifier_on_one_batch_does_not_grow_ever_surer():
+    x = noise(2100, 256)
+    y = (x[:, :3] + 0.5 * noise(2100, 3, seed=1)).argmax(1)
+    x[:, :3] *= 4
+
+    def held_out_loss(epochs):
+        model = nn.Sequential(nn.Dropout(0.5), nn.Linear(256, 32), nn.ReLU(), nn.Dropout(0.5), nn.Linear(32, 3))
+        return F.cross_entropy(on_one_batch(model, x[:100], y[:100], 200, epochs, F.cross_entropy)(x[100:]), y[100:])
+
+    assert built(lambda: held_out_loss(200)) < 0.9 * built(lambda: held_out_loss(None))
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+def test_least_squares_on_one_batch_reaches_its_solution(scale):
+    x = noise(256, 64)
+    y = scale * (x @ noise(64, 32, seed=1) / 8 + 0.1 * noise(256, 32, seed=2))
+    model = on_one_batch(built(lambda: nn.Linear(64, 32, bias=False)), x, y, 500, 500, F.mse_loss)
+    solution = torch.linalg.lstsq(x, y).solution.mT
+    assert (model.weight - solution).norm() < 0.01 * solution.norm()
+
+
+def with_new_head():
+    model = built(lambda: mlp(128, 4, 128))
+    model[0].weight.data.copy_(looking_trained(128, 128) / 25)
+    return model
+
+
+def test_a_new_head_is_held_back_on_a_pretrained_model_alone():
+    def step_size(model, epochs):
+        train(model, optimizer := torchlopt.Helm(model, 1000, epochs=epochs), noise(512, 128), noise(512, 4), 8)
+        return optimizer.stats["2.weight"]["step_size"]
+
+    assert step_size(with_new_head(), 4) < step_size(with_new_head(), None) / 4
+    assert step_size(built(lambda: mlp(128, 4, 128)), 4) > step_size(built(lambda: mlp(128, 4, 128)), None) / 1.5
+
+
+def test_a_new_head_still_reaches_large_targets():
+    x = noise(2048, 128)
+    y = 100 * (with_new_head()[:2](x).detach() @ noise(128, 4, seed=1) / 8 + 1)
+    assert fit("Helm with epochs", with_new_head(), x, y, 300) < fit(0.01, with_new_head(), x, y, 300)
+
+
+def steps_of(param, epochs, gradient, steps=60, num_steps=60, output=False, **settings):
+    groups = [{"params": [param := nn.Parameter(param.clone())], "output": output}]
+    optimizer = torchlopt.Helm(groups, num_steps, epochs=epochs, **settings)
     for step in range(steps):
         param.grad = gradient(step)
         optimizer.step()
@@ -51,8 +103,8 @@ def random_gradient(step):
 
 @pytest.mark.parametrize(
     ("epochs", "settings"),
-    [(1, {}), (0.2, {}), (60, {}), (5, {"weight_decay": 0.1})],
-    ids=["one pass", "part of one", "full batches", "the user's decay"],
+    [(1, {}), (0.2, {}), (5, {"weight_decay": 0.1}), (60, {"weight_decay": 0.1, "output": True})],
+    ids=["one pass", "part of one", "the user's decay", "that of a head on one batch"],
 )
 def test_where_it_changes_nothing(epochs, settings):
     found, untold = (steps_of(noise(128, 128) / 11, each, random_gradient, **settings)[0] for each in (epochs, None))
@@ -82,9 +134,10 @@ def test_masked_entries_stay_where_they_are():
     assert_same(found[~mask], param[~mask])
 
 
-def test_the_kernel_and_the_plain_path_agree():
+@pytest.mark.parametrize(("epochs", "output"), [(6, False), (60, True)], ids=["batches", "a head on one batch"])
+def test_the_kernel_and_the_plain_path_agree(epochs, output):
     param = noise(128, 128) / 11
-    fused, plain = (steps_of(param, 6, random_gradient, 12, fused=each)[0] for each in (True, False))
+    fused, plain = (steps_of(param, epochs, random_gradient, 12, output=output, fused=on)[0] for on in (True, False))
     assert (fused - plain).norm() < 1e-3 * (plain - param).norm()
 
 

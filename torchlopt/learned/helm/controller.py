@@ -46,6 +46,7 @@ class _Traits(NamedTuple):
         size: The width of its layer.
         initial_scale: The bounded logarithm of its first entries' size, over what is usual at that width.
         trained: From 0 for a fresh tensor to 1 for a pretrained one.
+        is_head: From 0 to 1, whether it is a fresh output layer, and no table.
     """
 
     is_vector: Tensor
@@ -55,6 +56,7 @@ class _Traits(NamedTuple):
     size: Tensor
     initial_scale: Tensor
     trained: Tensor
+    is_head: Tensor
 
 
 def steer(
@@ -75,28 +77,37 @@ def steer(
     least_slope = 2 * _ramp(2 * (old.agreement - STEADY)) - 2
     inputs = _inputs(signals, means, shapes, traits, least_slope, level / schedule.open_level(count.to(level.dtype)))
     passes, guess = overfitting.passes_of(settings.epochs, plan, count), _log_guess(signals, traits)
-    inputs += overfitting.inputs(passes, shapes, traits.trained, _pooled(_log_share_left(signals), _shares(shapes)))
+    log_share_left = _pooled(_log_share_left(signals), _shares(shapes))
+    inputs += overfitting.inputs(passes, shapes, traits.trained, log_share_left)
     aim, correction, momentum, lookahead, decay, moments, damping, pull = network(theta, inputs)
 
+    circles, swings = _motion(signals, shapes)
     signals = signals._replace(gain=_approach(signals, shapes, traits, passes, 1.5 * aim))
     gain, full_step = _fit_to_tensor(signals, means, traits.is_vector, guess, 0.5 * correction)
-    full_step = full_step * overfitting.step_factor(passes, traits.trained)
-    step = full_step * level * ((age + 1) / plan.warmup).clamp_max(1)
+    length = schedule.expected_length(plan, count)
+    peak_guess = (peak := schedule.peak_level(length)) * guess.exp()
+    is_new_head = _is_new_head(signals, shapes, traits)
+    held_back = overfitting.step_factor(passes, traits.trained, is_new_head, 0.5 * length * peak_guess)
+    # A swing is as wide as its steps. Where no planned end will narrow it, they follow the gradient down.
+    settling = torch.where(count < plan.begin, 0.5 * swings * log_share_left, 0).exp()
+    step = full_step * (held_back * settling * level * ((age + 1) / plan.warmup).clamp_max(1))
     step = torch.where(settings.max_step > 0, torch.minimum(step, settings.max_step), step)
 
-    circles, swings = _motion(signals, shapes)
     # What the network chooses for noisy gradients would keep up a swing.
     momentum, lookahead = momentum * (1 - swings), lookahead * (1 - swings)
     momentum_rate = torch.where(
         traits.is_table, 1, torch.sigmoid(1.5 * (momentum + circles) - (2 + settings.log_momentum_odds))
     )
-    peak = schedule.peak_level(schedule.expected_length(plan, count))
     # A tensor that starts at 0 is a few steps large at once.
-    size = torch.maximum(_sizes(signals, means)[2], 4 * peak * guess.exp())
-    for_passes = overfitting.decay(passes, shapes, traits.is_table, means.momentum_square, size, peak * full_step, pull)
+    size, peak_step = torch.maximum(_sizes(signals, means)[2], 4 * peak_guess), peak * held_back * full_step
+    strength = torch.where(_is_decay_own(settings, traits), 1 - traits.trained, 0) * pull.exp()
+    for_passes = overfitting.decay(passes, shapes, traits.is_table, means.momentum_square, size, peak_step, strength)
     given_decay, cautious_decay, table_decay = _decays(signals, shapes, settings, traits, 2 * decay, for_passes)
-    given_decay = given_decay + settings.shrinkage / (step + 1e-20)
-    cautious_decay = cautious_decay * (1 - swings) * (1 - 0.85 * circles)
+    is_calm = (1 - swings) * (1 - 0.85 * circles)
+    # On one batch, the steps of an ever surer head all lead away from 0, so the cautious form never acts.
+    head_decay = traits.is_head * passes.is_one_batch * is_calm * for_passes
+    given_decay = given_decay + settings.shrinkage / (step + 1e-20) + head_decay
+    cautious_decay = cautious_decay * is_calm
 
     rate = torch.sigmoid(2 * moments - 3)
     early_rate, late_rate = torch.maximum(rate, 1 / (age + 1)), torch.maximum(4 * rate / (1 + 3 * rate), 4 / (age + 28))
@@ -167,7 +178,9 @@ def _traits(signals: Signals, shapes: Shapes) -> _Traits:
     size = torch.where(is_by_row, shapes.columns.clamp_min(64), (shapes.rows * shapes.columns).sqrt())
     size = torch.where(is_vector, shapes.rows, size)
     initial_scale = bounded(_log_scale(signals.first_square, size) + 0.4, 2)
-    return _Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, _trained(signals, is_vector))
+    trained = _trained(signals, is_vector)
+    is_head = torch.where(is_table | (signals.output > 1), 0, signals.output * (1 - trained))
+    return _Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, trained, is_head)
 
 
 def _inputs(
@@ -227,6 +240,12 @@ def _approach(signals: Signals, shapes: Shapes, traits: _Traits, passes: overfit
     return torch.lerp(signals.gain, aim, (1 - is_settled) * 2 / (signals.age + 6))
 
 
+def _is_new_head(signals: Signals, shapes: Shapes, traits: _Traits) -> Tensor:
+    """On a pretrained model, from 0 to 1. One whose path has long been steep, as towards large targets, is let go."""
+    is_on_trained = _ramp(_pooled(traits.trained, (1 - shapes.is_vector) * (1 - traits.is_head)) - 0.5)
+    return traits.is_head * is_on_trained * (1 - _ramp(signals.run_path_slope - STEEP_PATH))
+
+
 def _motion(signals: Signals, shapes: Shapes) -> tuple[Tensor, Tensor]:
     """Whether the whole model circles, and whether it swings, each from 0 to 1.
 
@@ -253,10 +272,7 @@ def _decays(
     log_decay = (log_decay - decays_idle_rows.to(log_decay.dtype)).clamp_max(4)
     # A trained matrix's step grows with its entries. Past a size of 0.1, the share that decays must not.
     scale = torch.where(is_vector, 1, (-0.5 * trained * (100 * signals.first_square).clamp_min(1).log()).exp())
-    # Vectors are offsets, gains and constants, for which 0 is no better than any other value.
-    is_own = (settings.chooses_decay > 0) & ~is_vector
-    own = torch.where(is_own, 0.075 * log_decay.exp() * scale, 0)
-    for_passes = torch.where(is_own, (1 - trained) * for_passes, 0)
+    own = torch.where(_is_decay_own(settings, traits), 0.075 * log_decay.exp() * scale, 0)
     # A table's decay gives way to a path that has long been steep, unless the gradient shrinks, as in overfitting.
     is_held_back = _ramp(signals.run_path_slope - STEEP_PATH) * _ramp(0.3 + _trend(signals))
     return (
@@ -265,6 +281,11 @@ def _decays(
         # The cautious form takes 0.4 of its value on average.
         torch.where(decays_idle_rows, (0.4 * own + for_passes) * (1 - is_held_back), 0),
     )
+
+
+def _is_decay_own(settings: Settings, traits: _Traits) -> Tensor:
+    """Vectors are offsets, gains and constants, for which 0 is no better than any other value."""
+    return (settings.chooses_decay > 0) & ~traits.is_vector
 
 
 def _fit_to_tensor(

@@ -168,8 +168,8 @@ class TorchHelm(Kernel):
         lr = self.binding.step_sizes.table[self._groups, :1].to(table)
         descents, table = self._zeros(), torch.cat([table, lr * Controls(*table.unbind(1)).step[:, None]], 1)
         cells = [] if self.binding.settings is None else self.binding.settings.on_host()
-        places = map(Settings._fields.index, ("weight_decay", "shrinkage"))
-        has_users_decay = any(any(cells[place :: len(Settings._fields)]) for place in places)
+        given = Settings(*(cells[place :: len(Settings._fields)] for place in range(len(Settings._fields))))
+        has_plain_decay = any(given.weight_decay) or any(given.shrinkage) or any(each > 1 for each in given.epochs)
         for batch in batches:
             operands, (*columns, rate) = BatchOperands(batch, step), batch.columns(table)
             direction, products = tiles.compute_direction(operands, controls := Controls(*columns))
@@ -177,7 +177,7 @@ class TorchHelm(Kernel):
             del products
             param = operands.read("param")
             direction = tiles.add_own_decay(operands, direction, param, controls)
-            if has_users_decay:
+            if has_plain_decay:
                 direction.addcmul_(controls.decay, tiles.moderate(param))
             operands.write_params(param.addcmul_(rate, direction, value=-1))
             del direction, param

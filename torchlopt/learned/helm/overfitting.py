@@ -20,6 +20,8 @@ PARAMETERS_PER_BATCH = 700
 MOST_SHRINKAGE = 7
 # A run that is planned for more passes than this is likely to be stopped early, and must still move.
 MOST_EPOCHS_FOR_STEP = 8
+# A new head's guessed steps still add up to this. With much less, a head on small features cannot get anywhere.
+LEAST_TRAVEL = 0.15
 
 
 class Passes(NamedTuple):
@@ -33,6 +35,11 @@ class Passes(NamedTuple):
         """Of the run's batches."""
         return 1 - 1 / self.number
 
+    @property
+    def is_one_batch(self) -> Tensor:
+        """1 for a full batch, and near 0 past a few dozen."""
+        return 4 / (self.steps + 3)
+
 
 def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
     """`epochs` belongs to the length that was given, so a run that `finish_in` extends makes more passes."""
@@ -44,17 +51,19 @@ def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
 def inputs(passes: Passes, shapes: Shapes, trained: Tensor, log_share_left: Tensor) -> list[Tensor]:
     """The network's. With one pass they are all 0."""
     repeats, seen = bounded(0.5 * passes.number.log(), 2), passes.share_seen_before
-    is_one_batch = 4 / (passes.steps + 3)
     vanished = bounded(0.5 * log_share_left, 2)
-    return [repeats, 2 * trained * seen, seen * _room(passes, shapes), seen * is_one_batch, seen * vanished]
+    return [repeats, 2 * trained * seen, seen * _room(passes, shapes), seen * passes.is_one_batch, seen * vanished]
 
 
-def step_factor(passes: Passes, trained: Tensor) -> Tensor:
+def step_factor(passes: Passes, trained: Tensor, is_new_head: Tensor, travel: Tensor) -> Tensor:
     """0 is no home for a pretrained tensor, so shorter steps hold it back, and not a decay.
 
-    A new head keeps its steps: on small features it needs them all to get anywhere.
+    A new head on such tensors is held back too, since its size sets how sure the model is of what it learns by heart.
+    `travel` is what its guessed steps would add up to.
     """
-    return (-0.75 * trained * passes.number.clamp_max(MOST_EPOCHS_FOR_STEP).log()).exp()
+    repeats = passes.number.clamp_max(MOST_EPOCHS_FOR_STEP).log()
+    caution = torch.minimum(1.5 * repeats, (travel / LEAST_TRAVEL).clamp_min(1).log())
+    return (-0.75 * trained * repeats - is_new_head * caution).exp()
 
 
 def decay(
@@ -64,19 +73,19 @@ def decay(
     momentum_square: Tensor,
     size: Tensor,
     peak_step: Tensor,
-    log_strength: Tensor,
+    strength: Tensor,
 ) -> Tensor:
-    """For a fresh tensor whose entries have this `size`. The network gives the `log_strength`.
+    """For a fresh tensor whose entries have this `size`. The network sets the `strength`, which is about 1.
 
     Over a pass of M steps, the gradients' noise adds up to a drift of about 1 / sqrt(M) a step. It comes back in every
-    pass, and following it is overfitting. So the decay pulls as hard as that. A full batch has no such noise.
+    pass, and following it is overfitting. So the decay pulls as hard as that. A full batch's noise is dropout's.
     """
-    drift = (passes.steps - 1).relu().sqrt() / (passes.steps + 8)
+    drift = passes.steps.sqrt() / (passes.steps + 8)
     # The momentum's square is about 1.6 for a steady gradient, and far less for noise.
     noise = (1 / (momentum_square + 1e-6) - 0.6).clamp(0, 16).sqrt()
     pull = drift * _room(passes, shapes) * torch.where(is_table, TABLE_PULL, MATRIX_PULL * noise)
     most = MOST_SHRINKAGE / ((passes.steps + 16) * peak_step + 1e-12)
-    return passes.share_seen_before * log_strength.exp() * torch.minimum(pull / size, most)
+    return passes.share_seen_before * strength * torch.minimum(pull / size, most)
 
 
 def _room(passes: Passes, shapes: Shapes) -> Tensor:

@@ -111,7 +111,7 @@ class Controls(NamedTuple):
         is_finite: Whether all gradients of the model are. If not, a guard refuses the step.
         is_table: Whether the tensor steps by rows, with no momentum and no whitening.
         scale: Multiplies the gradient.
-        decay: The user's, of all entries.
+        decay: The user's, or a head's on one batch, of all entries.
         cautious_decay, table_decay: Helm's own: of the entries that the step moves towards 0, or else of all.
         moments_rate: Of a vector's second moments.
         factors_rate: Of a matrix's factors, or 0 if they skip this gradient.

@@ -15,7 +15,7 @@ import torch
 # csrc/program.h numbers them in this order.
 OPERATIONS = (
     *("constant", "weight", "load", "load_integer", "store", "copy", "dot", "sum", "amax", "where"),
-    *("add", "sub", "mul", "div", "fmod", "maximum", "minimum", "lt", "le", "eq", "abs", "sqrt", "exp", "log"),
+    *("add", "sub", "mul", "div", "fmod", "maximum", "minimum", "lt", "le", "eq", "abs", "sqrt", "exp", "log", "tanh"),
 )
 
 
@@ -147,7 +147,6 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "log1p": lambda x: (1 + x).log(),
     "pow": _power,
     "sigmoid": lambda x: 1 / (1 + (-x).minimum(80).exp()),
-    "tanh": lambda x: 1 - 2 / ((2 * x.minimum(20)).exp() + 1),
     "lerp": lambda start, end, weight: torch.where(weight == 1, end, start + weight * (end - start)),
     "mean": lambda x: x.sum() / x.trace.apply("sum", 1),
     "to": _to,

@@ -11,7 +11,7 @@ namespace helm {
 
 enum class Operation : std::int32_t {
   kConstant, kWeight, kLoad, kLoadInteger, kStore, kCopy, kDot, kSum, kAmax, kWhere,
-  kAdd, kSub, kMul, kDiv, kFmod, kMaximum, kMinimum, kLt, kLe, kEq, kAbs, kSqrt, kExp, kLog,
+  kAdd, kSub, kMul, kDiv, kFmod, kMaximum, kMinimum, kLt, kLe, kEq, kAbs, kSqrt, kExp, kLog, kTanh,
 };
 
 // The fields are its operands, and then its numbers. A dot has its first operand and their count.
@@ -67,6 +67,7 @@ inline void run_program(const Call& call, const Instruction* program, Index leng
       case Operation::kSqrt: lanes([&](Index at) { return std::sqrt(of(now.a)[at]); }); break;
       case Operation::kExp: vectors([&](Index at) { return exponential(load(of(now.a) + at)); }); break;
       case Operation::kLog: lanes([&](Index at) { return std::log(of(now.a)[at]); }); break;
+      case Operation::kTanh: vectors([&](Index at) { return 1 - 2 / (exponential(2 * at_most(load(of(now.a) + at), 20)) + 1); }); break;
     }
   }
 }

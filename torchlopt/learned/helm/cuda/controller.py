@@ -26,6 +26,7 @@ _FORMS = {
     **{name: f"tl.where({{}} {sign} {{}}, 1.0, 0.0)" for name, sign in {"lt": "<", "le": "<=", "eq": "=="}.items()},
     **{name: f"tl.{name}({{}}, {{}})" for name in ("maximum", "minimum")},
     **{name: f"tl.{name}({{}})" for name in ("abs", "sqrt", "exp", "log")},
+    "tanh": "1 - 2 / (tl.exp(2 * tl.minimum({}, 20.0)) + 1)",
 }
 # What each starts from, and how it takes in some lanes.
 _REDUCTIONS = {
