@@ -10,7 +10,7 @@ from torch import nn
 from tests.helm.backends import Backend, backend_fixture
 from tests.helpers import HELM2
 from torchlopt import Helm
-from torchlopt.learned.helm import controller, schedule
+from torchlopt.learned.helm import controller, schedule, step_size
 
 backend = backend_fixture("CPUHelm", "TorchHelm", "TritonHelm")
 compiled = backend_fixture("CPUHelm", "TritonHelm")
@@ -38,7 +38,7 @@ def first_change(backend):
 @pytest.mark.parametrize(
     ("module", "old", "new", "factors"),
     [
-        (controller, "-3.9 - 0.5 * width", "-4.9 - 0.5 * width", [1, 1 / torch.e, 1]),
+        (step_size, "-3.9 - 0.5 * width", "-4.9 - 0.5 * width", [1, 1 / torch.e, 1]),
         (schedule, "(length / 1000)", "(length / 16000)", [2, 2, 2]),
     ],
     ids=["controller", "schedule"],

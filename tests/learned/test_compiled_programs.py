@@ -148,13 +148,13 @@ def test_the_cache_key_follows_the_tables_columns_and_the_controller():
 
 def print_keys(is_edited):
     """As after an upgrade that changes no line of Triton."""
-    from torchlopt.learned.helm import controller, records
+    from torchlopt.learned.helm import observations, records
 
     if is_edited:
         fields = records.Controls._fields
         with mock.patch.object(records.Controls, "_fields", (*fields[:-2], fields[-1], fields[-2])):
             importlib.import_module("torchlopt.learned.helm.cuda.rows")
-        controller.LEAST_SIZE *= 2
+        observations.LEAST_SIZE *= 2
     for launch in programs(HELM2, [HEAD, VECTOR]):
         if launch.name != "after_step":
             print(launch.name, launch.program.cache_key)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlopt import _cuda_graph
-from torchlopt.learned.helm import controller, network, overfitting, schedule
+from torchlopt.learned.helm import controller, network, observations, overfitting, schedule, step_size, weight_decay
 from torchlopt.learned.helm.geometry import Geometry
 from torchlopt.learned.helm.records import DEFAULT_SETTINGS, Controls, Settings, Shapes, Signals, Sums
 from torchlopt.learned.helm.tracing import Instruction, Trace, Weights
@@ -36,7 +36,8 @@ class Programs(NamedTuple):
 
 def programs_of(rule: Any) -> Programs | None:
     """The trace of the controller as it is now, even if it was changed in this process. None if it has none."""
-    values = (value for module in (controller, network, overfitting, schedule) for value in vars(module).values())
+    modules = controller, network, observations, overfitting, schedule, step_size, weight_decay
+    values = (value for module in modules for value in vars(module).values())
     code = [getattr(value, "__code__", value) for value in values if callable(value) or isinstance(value, int | float)]
     return _trace(rule, tuple(code))
 
