@@ -67,6 +67,17 @@ def test_least_squares_on_one_batch_reaches_its_solution(scale):
     assert (model.weight - solution).norm() < 0.01 * solution.norm()
 
 
+def test_a_head_on_one_batch_decays_more_than_a_hidden_layer_only_once_its_gradient_has_fallen():
+    def over_hidden(share_left):
+        def gradient(step):
+            return share_left ** (step / 30) * random_gradient(step)
+
+        head, hidden = (steps_of(noise(128, 128) / 11, 60, gradient, 30, output=each)[1] for each in (True, False))
+        return head["weight_decay"] / hidden["weight_decay"]
+
+    assert over_hidden(1) < 1.2 < 1.7 < over_hidden(0.1)
+
+
 def with_new_head():
     model = built(lambda: mlp(128, 4, 128))
     model[0].weight.data.copy_(looking_trained(128, 128) / 25)
@@ -137,7 +148,11 @@ def test_masked_entries_stay_where_they_are():
 @pytest.mark.parametrize(("epochs", "output"), [(6, False), (60, True)], ids=["batches", "a head on one batch"])
 def test_the_kernel_and_the_plain_path_agree(epochs, output):
     param = noise(128, 128) / 11
-    fused, plain = (steps_of(param, epochs, random_gradient, 12, output=output, fused=on)[0] for on in (True, False))
+
+    def falling(step):
+        return 0.8**step * random_gradient(step)
+
+    fused, plain = (steps_of(param, epochs, falling, 20, output=output, fused=on)[0] for on in (True, False))
     assert (fused - plain).norm() < 1e-3 * (plain - param).norm()
 
 

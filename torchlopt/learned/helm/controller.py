@@ -72,7 +72,9 @@ def steer(
     )
     is_calm = (1 - swings) * (1 - 0.85 * circles)
     # On one batch, the steps of an ever surer head all lead away from 0, so the cautious form never acts.
-    head_decay = traits.is_head * passes.is_one_batch * is_calm * for_passes
+    # A head whose gradient has not yet fallen is not sure of anything.
+    is_sure = traits.is_head * ramp(-0.5 * observations.log_share_left(signals))
+    head_decay = is_sure * passes.is_one_batch * is_calm * for_passes
     given_decay = given_decay + settings.shrinkage / (step + 1e-20) + head_decay
     cautious_decay = cautious_decay * is_calm
 
