@@ -65,6 +65,7 @@ train:
   exact_curve: {_target_: &curve torchlopt.experiments.miniatures.curve, rows: 256, batch_size: null}
   noisy_curve: {_target_: *curve, inputs: 12, hidden_sizes: [48, 48], rows: 2048, batch_size: 64, noise: 0.5}
   unscaled_curve: {_target_: *curve, rows: 2048, noise: 0.02, input_scale: 5.0, target_scale: 100.0}
+  augmented: {_target_: torchlopt.experiments.real.augmented_convnet, data: *few, channels: [8, 16], batch_size: 32}
   unscaled_line: {_target_: *curve, inputs: 10, hidden_sizes: [], noise: 0.02, input_scale: 0.1, target_scale: 30.0}
 
 # A third hide a factor on the step. Those that hide their length are not told their epochs either.
@@ -103,3 +104,4 @@ episodes:
   noisy_curve: {min_length: 200, max_length: 3000, num_tasks: 2}
   unscaled_curve: {min_length: 200, max_length: 2000, num_tasks: 2}
   unscaled_line: {min_length: 100, max_length: 1000}
+  augmented: {min_length: 300, max_length: 2500, num_tasks: 2, compile: true}

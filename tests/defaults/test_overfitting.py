@@ -130,7 +130,32 @@ def test_a_fresh_matrix_decays_more_and_a_trained_one_steps_less(num_steps):
     (fresh, fresh_untold), (trained, untold) = choices(noise(128, 128) / 11), choices(looking_trained(128, 128).float())
     assert fresh["weight_decay"] > 3 * fresh_untold["weight_decay"]
     assert trained["weight_decay"] == pytest.approx(untold["weight_decay"], rel=0.05)
-    assert trained["step_size"] == pytest.approx(untold["step_size"] * 4**-0.75, rel=0.05)
+    assert untold["step_size"] / 3 < trained["step_size"] < untold["step_size"] / 2
+
+
+@pytest.mark.parametrize("steps", [1, 51, 76])
+def test_a_trained_matrix_takes_most_of_its_way_in_the_first_passes(steps):
+    def step_size(epochs):
+        hand_made = torchlopt.learned.Helm2(), torchlopt.learned.Helm2().init(seeded())
+        # With no gradient along its path, the gain is the same in both runs.
+        param, still = looking_trained(128, 128).float(), torch.zeros(128, 128)
+        return steps_of(param, epochs, lambda _: still, steps, 100, weights=hand_made)[1]["step_size"]
+
+    share_ahead = 1 - (steps - 1) / 100
+    assert step_size(2) / step_size(None) == pytest.approx(2**-0.5 * share_ahead**1.25, rel=0.1)
+
+
+@pytest.mark.parametrize(("trains_body", "factor"), [(True, 1 / 16), (False, 1 / 2)])
+def test_a_trained_table_is_held_back_further_unless_it_is_all_that_can_learn(trains_body, factor):
+    def step_size(epochs):
+        model = built(lambda: nn.Sequential(nn.Embedding(256, 128), nn.Linear(128, 128), nn.Linear(128, 4)))
+        model[0].weight.data.copy_(looking_trained(256, 128) / 25)
+        model[1].weight.data.copy_(looking_trained(128, 128) / 25)
+        model[1].requires_grad_(trains_body)
+        train(model, optimizer := torchlopt.Helm(model, 1000, epochs=epochs), torch.arange(256), noise(256, 4), 2)
+        return optimizer.stats["0.weight"]["step_size"]
+
+    assert step_size(4) / step_size(None) == pytest.approx(factor, rel=0.1)
 
 
 def test_a_fine_tuning_that_counts_on_early_stopping_still_moves():

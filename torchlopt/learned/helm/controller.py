@@ -51,8 +51,7 @@ def steer(
     gain, full_step = step_size.fit_to_tensor(signals, means, traits.is_vector, guess, 0.5 * correction)
     length = schedule.expected_length(plan, count)
     peak_guess = (peak := schedule.peak_level(length)) * guess.exp()
-    is_new_head = step_size.is_new_head(signals, shapes, traits)
-    held_back = overfitting.step_factor(passes, traits.trained, is_new_head, 0.5 * length * peak_guess)
+    held_back = overfitting.step_factor(passes, signals, shapes, traits, 0.5 * length * peak_guess)
     # A swing is as wide as its steps. Where no planned end will narrow it, they follow the gradient down.
     settling = torch.where(count < plan.begin, 0.5 * swings * log_share_left, 0).exp()
     step = full_step * (held_back * settling * level * ((age + 1) / plan.warmup).clamp_max(1))
@@ -67,16 +66,11 @@ def steer(
     size, peak_step = torch.maximum(observations.sizes(signals, means)[2], 4 * peak_guess), peak * held_back * full_step
     strength = torch.where(weight_decay.is_own(settings, traits), 1 - traits.trained, 0) * pull.exp()
     for_passes = overfitting.decay(passes, shapes, traits.is_table, means.momentum_square, size, peak_step, strength)
-    given_decay, cautious_decay, table_decay = weight_decay.decays(
-        signals, shapes, settings, traits, 2 * decay, for_passes
-    )
     is_calm = (1 - swings) * (1 - 0.85 * circles)
-    # On one batch, the steps of an ever surer head all lead away from 0, so the cautious form never acts.
-    # A head whose gradient has not yet fallen is not sure of anything.
-    is_sure = traits.is_head * ramp(-0.5 * observations.log_share_left(signals))
-    head_decay = is_sure * passes.is_one_batch * is_calm * for_passes
-    given_decay = given_decay + settings.shrinkage / (step + 1e-20) + head_decay
-    cautious_decay = cautious_decay * is_calm
+    given_decay, cautious_decay, table_decay = weight_decay.decays(
+        signals, shapes, settings, traits, 2 * decay, for_passes, passes.is_one_batch, is_calm
+    )
+    given_decay = given_decay + settings.shrinkage / (step + 1e-20)
 
     rate = torch.sigmoid(2 * moments - 3)
     early_rate, late_rate = torch.maximum(rate, 1 / (age + 1)), torch.maximum(4 * rate / (1 + 3 * rate), 4 / (age + 28))

@@ -170,6 +170,6 @@ def _log_scale(mean_square: Tensor, size: Tensor) -> Tensor:
 def _trained(signals: Signals, is_vector: Tensor) -> Tensor:
     """From 0 to 1. Where a good share of the matrices were trained, less evidence will do, and for a vector none."""
     is_matrix = (~is_vector).to(signals.age.dtype)
-    share = (torch.sigmoid(signals.correlation - 8) * is_matrix).sum() / is_matrix.sum().clamp_min(1)
+    share = pooled(torch.sigmoid(signals.correlation - 8), is_matrix)
     is_plausible = torch.sigmoid(2 * signals.irregularity + torch.where(is_vector, 30, -10))
-    return torch.maximum(torch.sigmoid(signals.irregularity - 12), (4 * share - 0.6).clamp(0, 1) * is_plausible)
+    return torch.maximum(torch.sigmoid(signals.irregularity - 12), ramp(share - 0.15) * is_plausible)

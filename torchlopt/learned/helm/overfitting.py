@@ -3,6 +3,7 @@
 Training gradients cannot show overfitting, but the number of passes predicts it. With one pass nothing here acts.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from torchlopt.learned.helm import schedule
 from torchlopt.learned.helm.network import bounded
-from torchlopt.learned.helm.records import Shapes
+from torchlopt.learned.helm.observations import STEEP_PATH, Traits, pooled, ramp
+from torchlopt.learned.helm.records import Shapes, Signals
+from torchlopt.learned.helm.tiles import MOST_BOOST
 
 # The decay's pull, over the drift that one pass's noise causes. A matrix's is cautious, and so acts on fewer entries.
 MATRIX_PULL, TABLE_PULL = 6.4, 0.8
@@ -22,13 +25,16 @@ MOST_SHRINKAGE = 7
 MOST_EPOCHS_FOR_STEP = 8
 # A new head's guessed steps still add up to this. With much less, a head on small features cannot get anywhere.
 LEAST_TRAVEL = 0.15
+# A pretrained model learns most in its first pass, and later ones by heart. So its steps fall by up to this power more.
+TAPER = 2.5
 
 
 class Passes(NamedTuple):
-    """How many the run makes as it is planned now, and the steps of each."""
+    """How many the run makes as it is planned now, the steps of each, and the share of the run that is to come."""
 
     number: Tensor
     steps: Tensor
+    share_ahead: Tensor
 
     @property
     def share_seen_before(self) -> Tensor:
@@ -45,7 +51,8 @@ def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
     """`epochs` belongs to the length that was given, so a run that `finish_in` extends makes more passes."""
     length, given = schedule.expected_length(plan, count), plan.num_steps.to(plan.slope.dtype)
     steps = torch.where(given > 0, given, length) / epochs
-    return Passes(torch.where(epochs > 1, length / steps, 1).clamp_min(1), steps)
+    share_ahead = (length - count.to(length.dtype)).clamp_min(1) / length
+    return Passes(torch.where(epochs > 1, length / steps, 1).clamp_min(1), steps, share_ahead)
 
 
 def inputs(passes: Passes, shapes: Shapes, trained: Tensor, log_share_left: Tensor) -> list[Tensor]:
@@ -55,15 +62,24 @@ def inputs(passes: Passes, shapes: Shapes, trained: Tensor, log_share_left: Tens
     return [repeats, 2 * trained * seen, seen * _room(passes, shapes), seen * passes.is_one_batch, seen * vanished]
 
 
-def step_factor(passes: Passes, trained: Tensor, is_new_head: Tensor, travel: Tensor) -> Tensor:
+def step_factor(passes: Passes, signals: Signals, shapes: Shapes, traits: Traits, travel: Tensor) -> Tensor:
     """0 is no home for a pretrained tensor, so shorter steps hold it back, and not a decay.
 
     A new head on such tensors is held back too, since its size sets how sure the model is of what it learns by heart.
     `travel` is what its guessed steps would add up to.
     """
-    repeats = passes.number.clamp_max(MOST_EPOCHS_FOR_STEP).log()
-    caution = torch.minimum(1.5 * repeats, (travel / LEAST_TRAVEL).clamp_min(1).log())
-    return (-0.75 * trained * repeats - is_new_head * caution).exp()
+    repeats, seen = passes.number.clamp_max(MOST_EPOCHS_FOR_STEP).log(), passes.share_seen_before
+    # Where a table or a head is all that is trained, nothing else could learn in its place.
+    has_trained_body = ramp(pooled(traits.trained, (1 - shapes.is_vector) * ~traits.is_at_an_end) - 0.5)
+    # One whose path has long been steep, as towards large targets, is let go.
+    is_new_head = traits.is_head * has_trained_body * (1 - ramp(signals.run_path_slope - STEEP_PATH))
+    caution = is_new_head * torch.minimum(1.5 * repeats, (travel / LEAST_TRAVEL).clamp_min(1).log())
+    # While the output layer has far to go, the rest has to follow it.
+    slope = torch.maximum(signals.run_path_slope, (signals.output.clamp_max(1) * signals.run_path_slope).amax())
+    taper = TAPER * seen * passes.share_ahead.log() * (1 - ramp(slope - STEEP_PATH))
+    # A rare row's boosted steps come from the same few examples in each pass.
+    unboosted = math.log(MOST_BOOST) * seen * has_trained_body * traits.is_by_row
+    return (traits.trained * (taper - 0.5 * repeats - unboosted) + ramp(caution) * taper - caution).exp()
 
 
 def decay(

@@ -1,16 +1,18 @@
 """A tensor's step size, before the schedule: a guess, times a gain that follows the path's slope, within a bound."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from torchlopt.learned.helm import overfitting
 from torchlopt.learned.helm.observations import (
-    LEAST_SIZE,
     STEEP_PATH,
     TINY_SQUARE,
     Traits,
     compress,
     is_free_table,
+    log_share_left,
     pooled,
     ramp,
     shares_of,
@@ -64,7 +66,7 @@ def fit_to_tensor(
     room = ((MOST_SHARE * (now - first).abs() + TINY_SQUARE).log() - guess - signals.gain).relu()
     growth = torch.minimum(0.3 * (signals.path_slope - STEEP_PATH).relu(), room)
     # On data that is already separated the path is steep too, but successive gradients disagree, or have vanished.
-    is_alive = ramp(0.25 * ((signals.grad_size + LEAST_SIZE) / (signals.peak_grad_size + LEAST_SIZE) / VANISHED).log())
+    is_alive = ramp(0.25 * (log_share_left(signals) - math.log(VANISHED)))
     gain = signals.gain + growth * ramp(signals.agreement - 0.1) * is_alive
     step, trend = (guess + gain + correction).exp(), trend_of(signals)
     # A constant that must cross 0 has a steady gradient on its way there. A temperature's grows, or vanishes.
@@ -75,9 +77,3 @@ def fit_to_tensor(
     # Where the gradient vanishes, as on data that is learned by heart, the steps fade as Adam's do.
     bound = torch.maximum(bound, LEAST_BOUND * (gain + correction).exp()) * (1.5 * (trend + 0.5).clamp_max(0)).exp()
     return gain, torch.where(is_bounded, torch.minimum(step, bound), step)
-
-
-def is_new_head(signals: Signals, shapes: Shapes, traits: Traits) -> Tensor:
-    """On a pretrained model, from 0 to 1. One whose path has long been steep, as towards large targets, is let go."""
-    is_on_trained = ramp(pooled(traits.trained, (1 - shapes.is_vector) * (1 - traits.is_head)) - 0.5)
-    return traits.is_head * is_on_trained * (1 - ramp(signals.run_path_slope - STEEP_PATH))
