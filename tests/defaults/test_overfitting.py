@@ -122,15 +122,16 @@ def test_where_it_changes_nothing(epochs, settings):
     torch.testing.assert_close(found, untold, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("num_steps", [60, None])
-def test_a_fresh_matrix_decays_more_and_a_trained_one_steps_less(num_steps):
+# At its eighth step, a run with no end in sight is taken to have 54.
+@pytest.mark.parametrize(("num_steps", "share_ahead"), [(60, 53 / 60), (None, 47 / 54)])
+def test_a_fresh_matrix_decays_more_and_a_trained_one_steps_less(num_steps, share_ahead):
     def choices(param):
         return [steps_of(param, epochs, random_gradient, 8, num_steps)[1] for epochs in (4, None)]
 
     (fresh, fresh_untold), (trained, untold) = choices(noise(128, 128) / 11), choices(looking_trained(128, 128).float())
     assert fresh["weight_decay"] > 3 * fresh_untold["weight_decay"]
     assert trained["weight_decay"] == pytest.approx(untold["weight_decay"], rel=0.05)
-    assert untold["step_size"] / 3 < trained["step_size"] < untold["step_size"] / 2
+    assert trained["step_size"] == pytest.approx(untold["step_size"] * 4**-0.5 * share_ahead**1.875, rel=0.05)
 
 
 @pytest.mark.parametrize("steps", [1, 51, 76])
