@@ -1,5 +1,7 @@
 """Helm judges each tensor by itself, when it first steps, unless a mark says what it is."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -11,6 +13,9 @@ from tests.helpers import HELM2, assert_same, looking_trained, seeded
 
 either_path = pytest.mark.parametrize("fused", [True, False])
 TRAINED, FRESH = looking_trained(128, 128).float() / 25, noise(128, 128) / 11
+DOWN, UP = noise(8, 128) / 20, torch.zeros(128, 8)
+# With no slope yet, an adapter's gain goes a third of the way to exp(-1.2).
+FIRST_SHARE = 0.4 * math.exp(-1.2 / 3)
 
 
 def first_step_sizes(tensors, fused=True, **marks):
@@ -43,6 +48,36 @@ def test_a_trained_tensor_among_fresh_ones_takes_small_steps(fused, trained, fre
 @either_path
 def test_a_fresh_matrix_among_trained_ones_takes_ordinary_steps(fused):
     assert first_step_sizes([FRESH, *[TRAINED] * 20], fused)[0] == pytest.approx(first_step_sizes([FRESH])[0], rel=0.01)
+
+
+@either_path
+@pytest.mark.parametrize(
+    ("layer", "share"),
+    [
+        pytest.param([UP, DOWN], FIRST_SHARE, id="adapter"),
+        pytest.param([UP.T.contiguous(), DOWN.T.contiguous()], FIRST_SHARE, id="adapter, written x @ A @ B"),
+        pytest.param([noise(128, 8), DOWN], 1, id="bottleneck"),
+        pytest.param([torch.zeros(16, 16, 3, 3), noise(16, 16, 3, 3) / 20], 1, id="UNet"),
+        pytest.param([torch.zeros(768, 128), *[FRESH] * 4], 1, id="DiT"),
+    ],
+)
+def test_only_adapters_take_a_share_of_a_fresh_matrixs_step(fused, layer, share):
+    among_fresh = first_step_sizes([layer[0], *[FRESH] * 9])[0]
+    assert first_step_sizes(layer * 3, fused)[0] == pytest.approx(share * among_fresh, rel=1e-3)
+
+
+@either_path
+def test_adapters_lower_their_steps_where_the_path_leads_nowhere(fused):
+    def last_step_size(*others):
+        params = [nn.Parameter(each.clone()) for each in (UP, *others)]
+        optimizer = torchlopt.Helm(params, weights=(HELM2, HELM2.init(seeded())), fused=fused)
+        for step in range(60):
+            for param in params:
+                param.grad = noise(*param.shape, seed=step)
+            optimizer.step()
+        return optimizer.stats["0"]["step_size"]
+
+    assert last_step_size(DOWN) < 0.5 * FIRST_SHARE * last_step_size(*[FRESH] * 4)
 
 
 @either_path

@@ -14,6 +14,8 @@ LEAST_SIZE = 1e-35
 STEEP_PATH = 1.5
 # A whole model's agreement lies between these while its gradients are mostly noise, as a language model's are.
 SWINGING, CIRCLING = -0.35, 0.15
+# A low-rank factor's sides differ by more than this. Those of a transformer's own matrices seldom do.
+THIN = 4
 TINY_SQUARE = 1e-30
 
 
@@ -27,6 +29,7 @@ class Traits(NamedTuple):
         initial_scale: The bounded logarithm of its first entries' size, over what is usual at that width.
         trained: From 0 for a fresh tensor to 1 for a pretrained one.
         is_head: From 0 to 1, whether it is a fresh output layer, and no table.
+        is_adapter: From 0 to 1, whether it is a low-rank factor of a change to a frozen matrix.
     """
 
     is_vector: Tensor
@@ -37,6 +40,7 @@ class Traits(NamedTuple):
     initial_scale: Tensor
     trained: Tensor
     is_head: Tensor
+    is_adapter: Tensor
 
 
 def observe(old: Signals, means: Sums, shapes: Shapes) -> tuple[Signals, Tensor]:
@@ -70,7 +74,8 @@ def traits_of(signals: Signals, shapes: Shapes) -> Traits:
     initial_scale = bounded(_log_scale(signals.first_square, size) + 0.4, 2)
     trained = _trained(signals, is_vector)
     is_head = torch.where(is_table | (signals.output > 1), 0, signals.output * (1 - trained))
-    return Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, trained, is_head)
+    is_adapter = _is_adapter(signals, shapes, ~(is_vector | is_at_an_end))
+    return Traits(is_vector, is_table, is_by_row, is_at_an_end, size, initial_scale, trained, is_head, is_adapter)
 
 
 def inputs(
@@ -173,3 +178,11 @@ def _trained(signals: Signals, is_vector: Tensor) -> Tensor:
     share = pooled(torch.sigmoid(signals.correlation - 8), is_matrix)
     is_plausible = torch.sigmoid(2 * signals.irregularity + torch.where(is_vector, 30, -10))
     return torch.maximum(torch.sigmoid(signals.irregularity - 12), ramp(share - 0.15) * is_plausible)
+
+
+def _is_adapter(signals: Signals, shapes: Shapes, is_hidden: Tensor) -> Tensor:
+    """Half of a model's low-rank factors start at 0, and half are tall. Convolutions that start at 0 are all wide."""
+    is_tall = shapes.rows > THIN * shapes.columns
+    is_thin = is_hidden & (is_tall | (shapes.columns > THIN * shapes.rows))
+    pairs = torch.minimum((is_thin & is_tall).sum(), (is_thin & (signals.first_square == 0)).sum())
+    return is_thin * ramp(2 * pairs.to(signals.age.dtype) / is_hidden.sum().clamp_min(1) - 0.5)

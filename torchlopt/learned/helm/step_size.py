@@ -28,6 +28,8 @@ GUESSED_SHARE, MOST_SHARE, LEAST_BOUND = 0.03, 0.1, 1e-4
 LEAST_SHARE = 0.003
 # A gradient has vanished at this share of its peak. A ConvNet's is far lower once it has learned its rows by heart.
 VANISHED = 0.003
+# Of a fresh matrix's guess. With all of it, an encoder can collapse under its adapters before the gain has found out.
+ADAPTERS_SHARE = 0.4
 
 
 def log_guess(signals: Signals, traits: Traits) -> Tensor:
@@ -37,6 +39,7 @@ def log_guess(signals: Signals, traits: Traits) -> Tensor:
     fresh = torch.where(is_free_table(signals), -3.7 + 0.25 * scale, matrix)
     fresh = torch.where(traits.is_vector, -3.9 - 0.5 * width, fresh)
     relative = -5.7 - 0.5 * width + 0.5 * (signals.first_square + 1e-12).log()
+    fresh = fresh + math.log(ADAPTERS_SHARE) * traits.is_adapter
     guess = torch.lerp(fresh, torch.where(traits.is_vector, fresh - 2.3, relative), traits.trained)
     # The changes of many layers add up. The cap is for mixtures, whose many matrices stand side by side.
     depth = ((~traits.is_vector).sum().to(width.dtype) / 40).clamp(1, 6)
@@ -46,8 +49,9 @@ def log_guess(signals: Signals, traits: Traits) -> Tensor:
 def approach(signals: Signals, shapes: Shapes, traits: Traits, passes: overfitting.Passes, aim: Tensor) -> Tensor:
     """The gain, a little nearer to the network's `aim`."""
     # Pretrained models differ a hundredfold in the steps that they bear. Those fall until the path stops overshooting.
-    slope = pooled(0.5 * (signals.path_slope + signals.run_path_slope), shares_of(shapes) * traits.trained)
-    aim = aim + traits.trained * (4 * compress(slope) - 1.2).clamp(-2.6, 0)
+    moves_trained = torch.maximum(traits.trained, traits.is_adapter)
+    slope = pooled(0.5 * (signals.path_slope + signals.run_path_slope), shares_of(shapes) * moves_trained)
+    aim = aim + moves_trained * (4 * compress(slope) - 1.2).clamp(-2.6, 0)
     # On data that it has seen, the slope also counts what was learned by heart.
     is_settled = traits.trained * ramp(signals.age / passes.steps - 1) * ramp(passes.number - 1)
     return torch.lerp(signals.gain, aim, (1 - is_settled) * 2 / (signals.age + 6))
