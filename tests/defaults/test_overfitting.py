@@ -84,19 +84,37 @@ def with_new_head():
     return model
 
 
-def test_a_new_head_is_held_back_on_a_pretrained_model_alone():
-    def step_size(model, epochs):
-        train(model, optimizer := torchlopt.Helm(model, 1000, epochs=epochs), noise(512, 128), noise(512, 4), 8)
-        return optimizer.stats["2.weight"]["step_size"]
+@pytest.mark.parametrize(("num_steps", "epochs", "factor"), [(1000, 4, 4), (None, None, 7)])
+def test_a_new_head_is_held_back_on_a_pretrained_model_alone(num_steps, epochs, factor):
+    def over_one_pass(make):
+        def step_size(epochs):
+            optimizer = torchlopt.Helm(model := make(), num_steps, epochs=epochs)
+            train(model, optimizer, noise(512, 128), noise(512, 4), 8)
+            return optimizer.stats["2.weight"]["step_size"]
 
-    assert step_size(with_new_head(), 4) < step_size(with_new_head(), None) / 4
-    assert step_size(built(lambda: mlp(128, 4, 128)), 4) > step_size(built(lambda: mlp(128, 4, 128)), None) / 1.5
+        return step_size(epochs) / step_size(1)
+
+    assert over_one_pass(with_new_head) < 1 / factor
+    assert over_one_pass(lambda: built(lambda: mlp(128, 4, 128))) > 1 / 1.5
+
+
+def test_the_step_of_a_new_head_does_not_jump_when_an_open_run_is_told_to_finish():
+    optimizer, sizes = torchlopt.Helm(model := with_new_head()), []
+    for steps in (30, 1):
+        train(model, optimizer, noise(512, 128), noise(512, 4), steps)
+        sizes.append(optimizer.stats["2.weight"]["step_size"])
+        optimizer.finish_in(10)
+    assert sizes[1] == pytest.approx(sizes[0], rel=0.3)
 
 
 def test_a_new_head_still_reaches_large_targets():
     x = noise(2048, 128)
     y = 100 * (with_new_head()[:2](x).detach() @ noise(128, 4, seed=1) / 8 + 1)
-    assert fit("Helm with epochs", with_new_head(), x, y, 300) < fit(0.01, with_new_head(), x, y, 300)
+    adamw = fit(0.01, with_new_head(), x, y, 300)
+    assert fit("Helm with epochs", with_new_head(), x, y, 300) < adamw
+    assert fit("KFAC", with_new_head(), x, y, 300) < adamw
+    told_nothing = torchlopt.Helm(model := with_new_head())
+    assert train(model, told_nothing, x, y, 300) < adamw
 
 
 def steps_of(param, epochs, gradient, steps=60, num_steps=60, output=False, **settings):

@@ -140,7 +140,7 @@ class HelmSettings(GroupSettings):
 def settings_row(max_step: float, weight_decay: float | None, epochs: float | None) -> dict[str, float]:
     """A param group's `Settings`."""
     decay = {"weight_decay": float(weight_decay or 0), "chooses_decay": float(weight_decay is None)}
-    return DEFAULT_SETTINGS | decay | {"max_step": max_step, "epochs": max(epochs or 1.0, 1.0)}
+    return DEFAULT_SETTINGS | decay | {"max_step": max_step, "epochs": max(epochs, 1.0) if epochs else 0.0}
 
 
 def read_signals(rows: list[Tensor]) -> list[dict[str, float]]:

@@ -169,7 +169,7 @@ class TorchHelm(Kernel):
         descents, table = self._zeros(), torch.cat([table, lr * Controls(*table.unbind(1)).step[:, None]], 1)
         cells = [] if self.binding.settings is None else self.binding.settings.on_host()
         given = {name: set(cells[place :: len(Settings._fields)]) for place, name in enumerate(Settings._fields)}
-        has_plain_decay = any(given["weight_decay"] | given["shrinkage"]) or not given["epochs"] <= {1}
+        has_plain_decay = any(given["weight_decay"] | given["shrinkage"]) or not given["epochs"] <= {0, 1}
         for batch in batches:
             operands, (*columns, rate) = BatchOperands(batch, step), batch.columns(table)
             direction, products = tiles.compute_direction(operands, controls := Controls(*columns))

@@ -1,6 +1,6 @@
 """What Helm does when a run passes over its data several times. Like controller.py, it is traced for the kernels.
 
-Training gradients cannot show overfitting, but the number of passes predicts it. With one pass nothing here acts.
+Training gradients cannot show overfitting, but the number of passes predicts it. Told of one pass, nothing here acts.
 """
 
 import math
@@ -25,16 +25,22 @@ MOST_SHRINKAGE = 7
 MOST_EPOCHS_FOR_STEP = 8
 # A new head's guessed steps still add up to this. With much less, a head on small features cannot get anywhere.
 LEAST_TRAVEL = 0.15
+# Labels for a new head are usually few. With no word of length or passes, it is held back as in a run of this many.
+USUAL_EPOCHS = 4
 # A pretrained model learns most in its first pass, and later ones by heart. So its steps fall by up to this power more.
 TAPER = 2.5
 
 
 class Passes(NamedTuple):
-    """How many the run makes as it is planned now, the steps of each, and the share of the run that is to come."""
+    """How many the run makes as it is planned now, the steps of each, and the share of the run that is to come.
+
+    They `are_unknown` if neither they nor the length were given, and then count as one.
+    """
 
     number: Tensor
     steps: Tensor
     share_ahead: Tensor
+    are_unknown: Tensor
 
     @property
     def share_seen_before(self) -> Tensor:
@@ -50,9 +56,9 @@ class Passes(NamedTuple):
 def passes_of(epochs: Tensor, plan: schedule.Schedule, count: Tensor) -> Passes:
     """`epochs` belongs to the length that was given, so a run that `finish_in` extends makes more passes."""
     length, given = schedule.expected_length(plan, count), plan.num_steps.to(plan.slope.dtype)
-    steps = torch.where(given > 0, given, length) / epochs
+    steps = torch.where(given > 0, given, length) / epochs.clamp_min(1)
     share_ahead = (length - count.to(length.dtype)).clamp_min(1) / length
-    return Passes(torch.where(epochs > 1, length / steps, 1).clamp_min(1), steps, share_ahead)
+    return Passes(torch.where(epochs > 1, length / steps, 1).clamp_min(1), steps, share_ahead, given + epochs == 0)
 
 
 def inputs(passes: Passes, shapes: Shapes, trained: Tensor, log_share_left: Tensor) -> list[Tensor]:
@@ -73,7 +79,9 @@ def step_factor(passes: Passes, signals: Signals, shapes: Shapes, traits: Traits
     has_trained_body = ramp(pooled(traits.trained, (1 - shapes.is_vector) * ~traits.is_at_an_end) - 0.5)
     # One whose path has long been steep, as towards large targets, is let go.
     is_new_head = traits.is_head * has_trained_body * (1 - ramp(signals.run_path_slope - STEEP_PATH))
-    caution = is_new_head * torch.minimum(1.5 * repeats, (travel / LEAST_TRAVEL).clamp_min(1).log())
+    planned = torch.minimum(1.5 * repeats, (travel / LEAST_TRAVEL).clamp_min(1).log())
+    # With no end in sight, it has time to arrive.
+    caution = is_new_head * torch.where(passes.are_unknown, 1.5 * math.log(USUAL_EPOCHS), planned)
     # While the output layer has far to go, the rest has to follow it.
     slope = torch.maximum(signals.run_path_slope, (signals.output.clamp_max(1) * signals.run_path_slope).amax())
     taper = TAPER * seen * passes.share_ahead.log() * (1 - ramp(slope - STEEP_PATH))

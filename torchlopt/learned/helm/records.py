@@ -84,7 +84,7 @@ class Settings(NamedTuple):
     Attributes:
         max_step: The limit on the step, or 0 for none.
         chooses_decay: 1 if the decay is left to the controller, and 0 if it is `weight_decay`.
-        epochs: How often the run passes over its data, and at least 1.
+        epochs: How often the run passes over its data, and at least 1. It is 0 if that was not said.
         shrinkage: A share of each entry that every step removes, whatever its size.
         log_momentum_odds: Raises the momentum that the controller chooses.
         has_own_factors: 0 if the inverse roots are written from outside, as K-FAC's are.
@@ -99,9 +99,7 @@ class Settings(NamedTuple):
     has_own_factors: Tensor
 
 
-DEFAULT_SETTINGS = dict.fromkeys(Settings._fields, 0.0) | dict.fromkeys(
-    ("chooses_decay", "epochs", "has_own_factors"), 1.0
-)
+DEFAULT_SETTINGS = dict.fromkeys(Settings._fields, 0.0) | {"chooses_decay": 1.0, "has_own_factors": 1.0}
 
 
 class Controls(NamedTuple):
