@@ -9,7 +9,7 @@ defaults:
   - _self_
 
 init_theta_from_path: helm-v2
-steps: 1200
+steps: 1000
 lr: 0.006
 device: cpu
 threads: 1
