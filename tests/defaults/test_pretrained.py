@@ -15,7 +15,7 @@ either_path = pytest.mark.parametrize("fused", [True, False])
 TRAINED, FRESH = looking_trained(128, 128).float() / 25, noise(128, 128) / 11
 DOWN, UP = noise(8, 128) / 20, torch.zeros(128, 8)
 # With no slope yet, an adapter's gain goes a third of the way to exp(-1.2).
-FIRST_SHARE = 0.4 * math.exp(-1.2 / 3)
+FIRST_SHARE = 0.3 * math.exp(-1.2 / 3)
 
 
 def first_step_sizes(tensors, fused=True, **marks):

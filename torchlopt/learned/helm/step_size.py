@@ -29,7 +29,7 @@ LEAST_SHARE = 0.003
 # A gradient has vanished at this share of its peak. A ConvNet's is far lower once it has learned its rows by heart.
 VANISHED = 0.003
 # Of a fresh matrix's guess. With all of it, an encoder can collapse under its adapters before the gain has found out.
-ADAPTERS_SHARE = 0.4
+ADAPTERS_SHARE = 0.3
 
 
 def log_guess(signals: Signals, traits: Traits) -> Tensor:
