@@ -305,7 +305,7 @@ def test_trained_matrices_start_with_far_smaller_steps_and_decay_and_a_new_head_
             if seed < 2:
                 layer.weight.data += shared_directions * randn(128, 4, seed=5).float() @ randn(4, 128, seed=6).float()
         model(torch.ones(128)).sum().backward()
-        (optimizer := helm(model, weights=HAND_MADE)).step()
+        (optimizer := helm(model, epochs=1, weights=HAND_MADE)).step()
         return [optimizer.stats[f"{layer}.weight"] for layer in (0, 2)]
 
     (fresh, head), (trained, new_head) = first_steps(0), first_steps(0.01)
