@@ -1,5 +1,5 @@
 # Goes on from helm-v2, on the runs where it fails too: torchlopt meta-train --config-name helm_v3 out=outputs/helm_v3
-# The second stage adds tasks=helm3_deep steps=200 lr=0.005 average_over=60 init_theta_from_path=first.safetensors.
+# The second stage adds tasks=helm3_deep steps=100 lr=0.005 average_over=30 init_theta_from_path=first.safetensors.
 # It resumes from benchmarks/results/helm/checkpoint.safetensors, if that is copied to the out= folder.
 defaults:
   - meta_train
