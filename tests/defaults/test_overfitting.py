@@ -9,10 +9,6 @@ import torchlopt
 from tests.defaults.problems import Formula, built, fit, mlp, noise, train
 from tests.helpers import assert_same, looking_trained, seeded
 
-# A trained network makes its own use of the epochs, beside the formulas.
-HAND_MADE = torchlopt.learned.Helm2(), torchlopt.learned.Helm2().init(seeded())
-USERS_DECAY = {"weight_decay": 0.1, "weights": HAND_MADE}
-
 
 @pytest.mark.parametrize("name", ["Helm", "KFAC"])
 def test_noisy_labels_are_not_learned_by_heart(name):
@@ -136,7 +132,7 @@ def random_gradient(step):
 
 @pytest.mark.parametrize(
     ("epochs", "settings"),
-    [(1, {}), (0.2, {}), (5, USERS_DECAY), (60, USERS_DECAY | {"output": True})],
+    [(1, {}), (0.2, {}), (5, {"weight_decay": 0.1}), (60, {"weight_decay": 0.1, "output": True})],
     ids=["one pass", "part of one", "the user's decay", "that of a head on one batch"],
 )
 def test_where_it_changes_nothing(epochs, settings):
@@ -148,7 +144,7 @@ def test_where_it_changes_nothing(epochs, settings):
 @pytest.mark.parametrize(("num_steps", "share_ahead"), [(60, 53 / 60), (None, 47 / 54)])
 def test_a_fresh_matrix_decays_more_and_a_trained_one_steps_less(num_steps, share_ahead):
     def choices(param):
-        return [steps_of(param, epochs, random_gradient, 8, num_steps, weights=HAND_MADE)[1] for epochs in (4, None)]
+        return [steps_of(param, epochs, random_gradient, 8, num_steps)[1] for epochs in (4, None)]
 
     (fresh, fresh_untold), (trained, untold) = choices(noise(128, 128) / 11), choices(looking_trained(128, 128).float())
     assert fresh["weight_decay"] > 3 * fresh_untold["weight_decay"]
@@ -159,9 +155,10 @@ def test_a_fresh_matrix_decays_more_and_a_trained_one_steps_less(num_steps, shar
 @pytest.mark.parametrize("steps", [1, 51, 76])
 def test_a_trained_matrix_takes_most_of_its_way_in_the_first_passes(steps):
     def step_size(epochs):
+        hand_made = torchlopt.learned.Helm2(), torchlopt.learned.Helm2().init(seeded())
         # With no gradient along its path, the gain is the same in both runs.
         param, still = looking_trained(128, 128).float(), torch.zeros(128, 128)
-        return steps_of(param, epochs, lambda _: still, steps, 100, weights=HAND_MADE)[1]["step_size"]
+        return steps_of(param, epochs, lambda _: still, steps, 100, weights=hand_made)[1]["step_size"]
 
     share_ahead = 1 - (steps - 1) / 100
     assert step_size(2) / step_size(None) == pytest.approx(2**-0.5 * share_ahead**1.25, rel=0.1)
