@@ -61,6 +61,10 @@ def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
+# Helm with its output weights at 0, which leaves the hand-designed rule.
+HAND_MADE = HELM2, HELM2.init(seeded())
+
+
 def randn(*shape, seed=0, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, generator=seeded(seed))
 

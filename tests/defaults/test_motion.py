@@ -8,11 +8,9 @@ from torch import nn
 
 import torchlopt
 from tests.defaults.problems import built, noise
-from tests.helpers import HELM2, looking_trained, seeded
+from tests.helpers import HAND_MADE, HELM2, looking_trained, seeded
 from torchlopt.experiments.real.gan import Players
 from torchlopt.experiments.real.scored import sliced_wasserstein
-
-HAND_MADE = HELM2, HELM2.init(seeded())
 
 
 def choices_after(start, gradient, steps=150, weights=HAND_MADE):

@@ -7,7 +7,7 @@ from torch import nn
 
 import torchlopt
 from tests.defaults.problems import Formula, built, fit, mlp, noise, train
-from tests.helpers import assert_same, looking_trained, seeded
+from tests.helpers import HAND_MADE, assert_same, looking_trained, seeded
 
 
 @pytest.mark.parametrize("name", ["Helm", "KFAC"])
@@ -155,10 +155,9 @@ def test_a_fresh_matrix_decays_more_and_a_trained_one_steps_less(num_steps, shar
 @pytest.mark.parametrize("steps", [1, 51, 76])
 def test_a_trained_matrix_takes_most_of_its_way_in_the_first_passes(steps):
     def step_size(epochs):
-        hand_made = torchlopt.learned.Helm2(), torchlopt.learned.Helm2().init(seeded())
         # With no gradient along its path, the gain is the same in both runs.
         param, still = looking_trained(128, 128).float(), torch.zeros(128, 128)
-        return steps_of(param, epochs, lambda _: still, steps, 100, weights=hand_made)[1]["step_size"]
+        return steps_of(param, epochs, lambda _: still, steps, 100, weights=HAND_MADE)[1]["step_size"]
 
     share_ahead = 1 - (steps - 1) / 100
     assert step_size(2) / step_size(None) == pytest.approx(2**-0.5 * share_ahead**1.25, rel=0.1)

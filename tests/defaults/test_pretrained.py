@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import torchlopt
 from tests.defaults.problems import built, noise
-from tests.helpers import HELM2, assert_same, looking_trained, seeded
+from tests.helpers import HAND_MADE, assert_same, looking_trained
 
 either_path = pytest.mark.parametrize("fused", [True, False])
 TRAINED, FRESH = looking_trained(128, 128).float() / 25, noise(128, 128) / 11
@@ -22,7 +22,7 @@ def first_step_sizes(tensors, fused=True, **marks):
     """Under the hand-made rule, in which no tensor's step depends on another's gradient."""
     params = [nn.Parameter(tensor.clone()) for tensor in tensors]
     groups = [{"params": params[:1], **marks}] + [{"params": params[1:]}] * (len(params) > 1)
-    optimizer = torchlopt.Helm(groups, weights=(HELM2, HELM2.init(seeded())), fused=fused)
+    optimizer = torchlopt.Helm(groups, weights=HAND_MADE, fused=fused)
     for param in params:
         param.grad = noise(*param.shape, seed=5)
     optimizer.step()
@@ -70,7 +70,7 @@ def test_only_adapters_take_a_share_of_a_fresh_matrixs_step(fused, layer, share)
 def test_adapters_lower_their_steps_where_the_path_leads_nowhere(fused):
     def last_step_size(*others):
         params = [nn.Parameter(each.clone()) for each in (UP, *others)]
-        optimizer = torchlopt.Helm(params, weights=(HELM2, HELM2.init(seeded())), fused=fused)
+        optimizer = torchlopt.Helm(params, weights=HAND_MADE, fused=fused)
         for step in range(60):
             for param in params:
                 param.grad = noise(*param.shape, seed=step)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.helm.backends import Backend, backend_fixture
-from tests.helpers import HELM2
+from tests.helpers import HAND_MADE
 from torchlopt import Helm
 from torchlopt.learned.helm import controller, schedule, step_size
 
@@ -30,7 +30,7 @@ def edit(monkeypatch, module, old, new):
 def first_change(backend):
     first = backend.tensors(SHAPES)
     params = [nn.Parameter(each.clone()) for each in first]
-    optimizer = Helm(params, 10, weight_decay=0, weights=(HELM2, HELM2.init(torch.Generator())), fused=backend.is_fused)
+    optimizer = Helm(params, 10, weight_decay=0, weights=HAND_MADE, fused=backend.is_fused)
     backend.steps(params, optimizer, [backend.tensors(SHAPES, 1)])
     return [param.detach() - start for param, start in zip(params, first, strict=True)]
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import torchlopt
 from tests.helpers import (
+    HAND_MADE,
     HELM,
     HELM2,
     assert_same,
@@ -26,7 +27,6 @@ from torchlopt.learned.helm import whitening
 from torchlopt.learned.helm.start import start_of
 
 THETA = random_theta(HELM2)
-HAND_MADE = HELM2, HELM2.init(seeded())
 either_path = pytest.mark.parametrize("fused", [True, False])
 
 
